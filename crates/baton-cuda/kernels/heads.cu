@@ -95,9 +95,9 @@ __device__ __forceinline__ void store_head(const Pages& pages, int page, int ind
   head.each_pair([&](int, float& a, float& b) {
     largest = Max()(largest, Max()(__float_as_uint(a) & 0x7fffffffu, __float_as_uint(b) & 0x7fffffffu));
   });
-  float reach = __uint_as_float(reduce_lanes(largest, Max()));
+  float magnitude = __uint_as_float(reduce_lanes(largest, Max()));
   // Adding 0xffff rounds the scale up to a bf16, so that no code exceeds 127.
-  unsigned scale_bits = is_finite(reach) ? (__float_as_uint(reach / 127.0f) + 0xffff) >> 16 : 0x7fc0;
+  unsigned scale_bits = is_finite(magnitude) ? (__float_as_uint(magnitude / 127.0f) + 0xffff) >> 16 : 0x7fc0;
   float scale = __uint_as_float(scale_bits << 16);
 
   HeadCodes& target = pages.head(page, index);

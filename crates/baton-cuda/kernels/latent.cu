@@ -21,15 +21,15 @@ KERNEL(write_latent, WARP, WriteLatent) {
   if (is_padding(token)) return;
   float squares = 0;
   for (int four = threadIdx.x; four < HEAD_SIZE / 4; four += WARP) squares += sum_of_squares(*args.latents.at(four));
-  bool is_sound = is_finite(reduce_lanes(squares, Sum()));
+  bool all_finite = is_finite(reduce_lanes(squares, Sum()));
 
   constexpr unsigned TWO_NANS = 0x7fc07fc0u;
   bf16* entry = args.layer.pages.entry(args.layer.page_of(token), token.position % PAGE_TOKENS);
   uint2 *latent = reinterpret_cast<uint2*>(entry), *key = reinterpret_cast<uint2*>(entry + HEAD_SIZE);
   for (int four = threadIdx.x; four < HEAD_SIZE / 4; four += WARP)
-    latent[four] = is_sound ? to_bf16(*args.latents.at(four)) : uint2{0, 0};
+    latent[four] = all_finite ? to_bf16(*args.latents.at(four)) : uint2{0, 0};
   for (int four = threadIdx.x; four < ROTATED_SIZE / 4; four += WARP)
-    key[four] = is_sound ? to_bf16(*args.rotated_keys.at(four)) : uint2{TWO_NANS, TWO_NANS};
+    key[four] = all_finite ? to_bf16(*args.rotated_keys.at(four)) : uint2{TWO_NANS, TWO_NANS};
 }
 
 // Sixteen bytes of padding put the eight rows of an ldmatrix in different banks.

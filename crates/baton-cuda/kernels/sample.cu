@@ -91,9 +91,9 @@ __device__ __forceinline__ int draw(const Pick& pick, Candidates& candidates, u6
 
   // Top-k and then top-p. They are a loop so that `keep_best` is inlined only once.
 #pragma unroll 1
-  for (int by_share = 0; by_share < 2; by_share++)
-    if (by_share ? pick.top_p < 1 : pick.top_k > 0)
-      candidates.keep_best(pick.top_k, pick.top_p, by_share ? temperature : 0);
+  for (int is_top_p = 0; is_top_p < 2; is_top_p++)
+    if (is_top_p ? pick.top_p < 1 : pick.top_k > 0)
+      candidates.keep_best(pick.top_k, pick.top_p, is_top_p ? temperature : 0);
   if (pick.given >= 0) return pick.given;
 
   float lowest = fmaxf(logf(pick.min_p), -NOISE_RANGE);

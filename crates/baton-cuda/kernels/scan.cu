@@ -78,10 +78,10 @@ struct StripScan {
   static __device__ __forceinline__ int lane() { return threadIdx.x % WARP; }
 
   // Where one of this thread's pieces lies in a stored state.
-  __device__ __forceinline__ Piece& stored(int name, int piece) const {
+  __device__ __forceinline__ Piece& stored(int state_id, int piece) const {
     int share = first_column() / args.layer.share_columns;
     int at = first_column() % args.layer.share_columns * KEY_SIZE + (piece * SCAN_THREADS + threadIdx.x) * PIECE_ROWS;
-    float* block = args.states.block(name, share, args.layer.first_block + at / BLOCK_FLOATS);
+    float* block = args.states.block(state_id, share, args.layer.first_block + at / BLOCK_FLOATS);
     return *reinterpret_cast<Piece*>(block + at % BLOCK_FLOATS);
   }
 
@@ -97,7 +97,7 @@ struct StripScan {
 
   // Starts one group of copies, for the tile that begins with the row's token `first`.
   __device__ __forceinline__ void fetch(int first) const {
-    int index = threadIdx.x / TOKEN_THREADS, helper = threadIdx.x % TOKEN_THREADS;
+    int index = threadIdx.x / TOKEN_THREADS, token_thread = threadIdx.x % TOKEN_THREADS;
     if (first + index < tokens) {
       TileToken& token = tile_at(first)[index];
       auto at = [&](const Source& source, int four) {
@@ -116,10 +116,10 @@ struct StripScan {
         copy_four(token.query, four, args.queries, key_column);
         copy_four(token.key, four, args.keys, key_column);
       });
-      if (helper < STRIP_COLUMNS / 4) copy_four(token.values, helper, args.values, first_column());
-      if (helper == 0) copy_of_head(token.time_step, args.time_steps);
+      if (token_thread < STRIP_COLUMNS / 4) copy_four(token.values, token_thread, args.values, first_column());
+      if (token_thread == 0) copy_of_head(token.time_step, args.time_steps);
 #ifdef DELTA_RULE
-      if (helper == 0) copy_of_head(token.strength, args.strengths);
+      if (token_thread == 0) copy_of_head(token.strength, args.strengths);
 #endif
     }
     commit_async();
@@ -196,9 +196,9 @@ struct StripScan {
 #pragma unroll 4
       for (int end = min(count, next_write); index < end; index++) apply_token(tile_at(first), index);
       if (index < next_write) break;
-      int name = row.writes[writes_done++].state;
+      int state_id = row.writes[writes_done++].state;
 #pragma unroll
-      for (int piece = 0; piece < PIECES; piece++) stored(name, piece) = state[piece];
+      for (int piece = 0; piece < PIECES; piece++) stored(state_id, piece) = state[piece];
     }
   }
 

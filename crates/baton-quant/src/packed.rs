@@ -115,9 +115,9 @@ impl<'a> Packed<'a> {
         let largest_code = if self.encoding.codes == Codes::Fp8 { 448.0 } else { 128.0 };
         (0..self.outputs()).find(|&output| {
             let row = self.row(output);
-            let reach = |group| largest_code * row.scale(group).abs() + row.offset(group).abs();
+            let bound = |group| largest_code * row.scale(group).abs() + row.offset(group).abs();
             let has_nan_code = || row.codes.iter().fold(false, |found, code| found | (code & 0x7f == 0x7f));
-            (0..self.encoding.groups(self.inputs)).any(|group| !reach(group).is_finite())
+            (0..self.encoding.groups(self.inputs)).any(|group| !bound(group).is_finite())
                 || (self.encoding.codes == Codes::Fp8 && has_nan_code())
         })
     }

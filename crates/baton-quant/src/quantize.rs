@@ -68,7 +68,7 @@ fn to_fp8(weights: &[f32], row: RowMut<'_>) {
 }
 
 fn to_int8(weights: &[f32], row: RowMut<'_>) {
-    let grid = Grid { lowest: -128.0, highest: 127.0, reaches: &[128.0, 127.0, 126.0, 125.0, 124.0, 123.0] };
+    let grid = Grid { lowest: -128.0, highest: 127.0, divisors: &[128.0, 127.0, 126.0, 125.0, 124.0, 123.0] };
     let groups = weights.chunks(GROUP).zip(row.codes.chunks_mut(GROUP));
     for ((weights, codes), scale) in groups.zip(row.scales.as_chunks_mut().0) {
         let fit = grid.best_fit(weights);
@@ -80,7 +80,7 @@ fn to_int8(weights: &[f32], row: RowMut<'_>) {
 }
 
 fn to_int4(weights: &[f32], row: RowMut<'_>) {
-    let grid = Grid { lowest: -8.0, highest: 7.0, reaches: &[8.0, 7.1, 7.4, 7.7, 8.3, 8.6, 8.9, 9.2] };
+    let grid = Grid { lowest: -8.0, highest: 7.0, divisors: &[8.0, 7.1, 7.4, 7.7, 8.3, 8.6, 8.9, 9.2] };
     let groups = weights.chunks(GROUP).zip(row.codes.chunks_mut(GROUP / 2));
     for ((weights, codes), scale) in groups.zip(row.scales.as_chunks_mut().0) {
         let fit = grid.best_fit(weights);
@@ -97,7 +97,7 @@ struct Grid {
     highest: f32,
     /// The scales to try, each as the number of steps from zero to the group's extreme weight. That weight always
     /// gets a negative code, because the grid has one more code below zero than above.
-    reaches: &'static [f32],
+    divisors: &'static [f32],
 }
 
 /// A group's weights, rounded with one scale.
@@ -119,7 +119,7 @@ impl Grid {
         let squares = group.map(|weight| (weight / largest) * (weight / largest));
         let mean_square = sum(|index| squares[index]) / GROUP as f32;
         let importance = squares.map(|square| square + mean_square);
-        let fits = self.reaches.iter().map(|reach| self.fit(&group, &importance, -largest / reach));
+        let fits = self.divisors.iter().map(|divisor| self.fit(&group, &importance, -largest / divisor));
         fits.min_by(|a, b| a.error.total_cmp(&b.error)).expect("a grid has scales to try")
     }
 
@@ -130,8 +130,8 @@ impl Grid {
             |values: &[f32; GROUP]| sum(|index| importance[index] * codes[index] * values[index]);
         let scale = bf16::from_f32(with_codes(weights) / with_codes(&codes));
         let step = scale.to_f32();
-        let miss = |index: usize| weights[index] - codes[index] * step;
-        Fit { scale, codes, error: sum(|index| importance[index] * miss(index) * miss(index)) }
+        let error = |index: usize| weights[index] - codes[index] * step;
+        Fit { scale, codes, error: sum(|index| importance[index] * error(index) * error(index)) }
     }
 }
 

@@ -122,8 +122,8 @@ impl Interpreter {
         for row in &step.rows {
             let [keys, values] = self.pool.read(layer, step, row)?;
             for (input, position) in row.inputs.clone().zip(positions(row)) {
-                let end = match step.bidirectional.iter().find(|span| span.contains(&input)) {
-                    Some(span) => position + (span.end - input) as usize,
+                let end = match step.bidirectional.iter().find(|range| range.contains(&input)) {
+                    Some(range) => position + (range.end - input) as usize,
                     None => (position + 1).next_multiple_of(row.block as usize),
                 };
                 let [sinks, recent] = visible(layer.window, position, end);

@@ -95,18 +95,18 @@ impl Code {
         }
         let mut encoded = CodedBlock::zeroed();
         let mut codes = [0u8; BLOCK_WEIGHTS];
-        let mut strays = 0;
+        let mut magnitude_bits = 0;
         for (place, &weight) in placed.iter().enumerate() {
             encoded.low[place] = weight as u8;
             codes[place] = (magnitude(weight) & 7) | ((weight >> 12) as u8 & 8);
-            strays |= magnitude(weight);
+            magnitude_bits |= magnitude(weight);
         }
         for (place, pair) in encoded.codes.iter_mut().enumerate() {
             *pair = codes[place] | codes[place + 32] << 4;
         }
-        if strays > 7 {
-            let strays = weights.iter().zip(0..).filter(|(weight, _)| magnitude(**weight) > 7);
-            patches.extend(strays.map(|(&bits, index)| Patch { block: block as u32, index, bits }));
+        if magnitude_bits > 7 {
+            let outliers = weights.iter().zip(0..).filter(|(weight, _)| magnitude(**weight) > 7);
+            patches.extend(outliers.map(|(&bits, index)| Patch { block: block as u32, index, bits }));
         }
         encoded
     }

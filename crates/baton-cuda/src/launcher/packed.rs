@@ -65,9 +65,9 @@ impl Launcher<'_> {
         let rows = self.row_count(launch.rows);
         let PackedRows::Choices { sorted, .. } = launch.rows else { return kernels.choose(rows, outputs, 1) };
         // Experts are used unevenly, so a tile should have room for more than the average.
-        let roomy = (2 * rows.div_ceil(sorted.experts)).min(self.shape.tokens);
+        let expert_rows = (2 * rows.div_ceil(sorted.experts)).min(self.shape.tokens);
         let tile_rows = self.tiling(&sorted).kernel.choices();
-        kernels.choose(roomy.min(tile_rows), outputs, rows.div_ceil(tile_rows))
+        kernels.choose(expert_rows.min(tile_rows), outputs, rows.div_ceil(tile_rows))
     }
 
     pub(super) fn packed_matmul(&self, launch: &PackedMatMul) -> Result<()> {

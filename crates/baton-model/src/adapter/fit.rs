@@ -187,7 +187,7 @@ fn find<'a>(
                  --max-image-tokens 0, or {MERGE_ADVICE}"
                 ))
             }
-            spare if base.is_ignorable(&spare) => Ok(None),
+            unused if base.is_ignorable(&unused) => Ok(None),
             head if head == HEAD => {
                 Err(format!("adapts {name}, but only the layers of blocks take adapters; {MERGE_ADVICE}"))
             }

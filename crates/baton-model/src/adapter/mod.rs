@@ -68,8 +68,8 @@ impl Adapter {
             // model's result.
             let values = |stream: u32, inputs: usize| {
                 let noise = NoiseKey::new(seed, stream, place as u32);
-                let reach = (3.0 / inputs as f32).sqrt();
-                move |index: usize| bf16::from_f32(reach * (2.0 * noise.uniform(TokenId(index as u32)) - 1.0))
+                let bound = (3.0 / inputs as f32).sqrt();
+                move |index: usize| bf16::from_f32(bound * (2.0 * noise.uniform(TokenId(index as u32)) - 1.0))
             };
             let down = values(0, shape.inputs);
             let up = values(1, rank);

@@ -57,7 +57,7 @@ pub(super) fn seed(part: &TensorPart) -> u64 {
 /// The random values that a part's rows are copied from. A matrix keeps the variance of its inputs, so activations stay
 /// finite at any depth.
 fn table(part: &TensorPart, seed: u64) -> Vec<u16> {
-    let (middle, reach) = match part.row_length {
+    let (middle, half_width) = match part.row_length {
         1 if part.name.ends_with("bias") => (0.0, 0.5),
         // Slow decays, so that a recurrent state has an effect for many tokens.
         1 if part.name.ends_with("A_log") => (-3.0, 2.0),
@@ -66,6 +66,6 @@ fn table(part: &TensorPart, seed: u64) -> Vec<u16> {
         inputs => (0.0, (3.0 / inputs as f32).sqrt()),
     };
     let noise = NoiseKey::new(seed, 0, 0);
-    let value = |index: usize| middle + reach * (2.0 * noise.uniform(TokenId(index as u32)) - 1.0);
+    let value = |index: usize| middle + half_width * (2.0 * noise.uniform(TokenId(index as u32)) - 1.0);
     (0..TABLE + PIECE).map(|index| bf16::from_f32(value(index)).to_bits()).collect()
 }

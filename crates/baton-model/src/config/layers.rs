@@ -24,10 +24,10 @@ pub(super) fn read(
     for (index, &layer_type) in types.iter().enumerate() {
         let keys = (family.layer_keys)(keys, index, layer_type)?;
         let is_sliding = layer_type == LayerType::Sliding;
-        let span = if is_sliding { keys.size("sliding_window")? } else { None };
-        let shape = read_shape(&keys, hidden, span)?;
-        let (rotation, reach) = rope::read(&keys, family, shape.head_size, stated_context)?;
-        context = context.max(reach);
+        let window_size = if is_sliding { keys.size("sliding_window")? } else { None };
+        let shape = read_shape(&keys, hidden, window_size)?;
+        let (rotation, scaled_context) = rope::read(&keys, family, shape.head_size, stated_context)?;
+        context = context.max(scaled_context);
         layers.push(Attention {
             is_sliding,
             qkv_bias: bias,

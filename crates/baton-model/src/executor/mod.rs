@@ -242,7 +242,7 @@ impl Executor for ModelExecutor {
             this.limits.check_step(step)?;
             this.outputs = step.outputs.len();
             if this.position_features.is_some() {
-                let is_whole = |(row, span): (&Row, _)| row.position == 0 && &row.inputs == span;
+                let is_whole = |(row, range): (&Row, _)| row.position == 0 && &row.inputs == range;
                 let are_whole = step.bidirectional.len() == step.rows.len()
                     && step.rows.iter().zip(&step.bidirectional).all(is_whole);
                 require(

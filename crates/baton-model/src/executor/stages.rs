@@ -50,7 +50,7 @@ impl StageLimits {
             positions == 0 || (self.has_axes && positions == step.inputs.len()),
             "rotary positions that do not fit",
         )?;
-        self.check_spans(step)?;
+        self.check_bidirectional(step)?;
 
         let range = step
             .stages
@@ -82,13 +82,13 @@ impl StageLimits {
         Ok(())
     }
 
-    fn check_spans(&self, step: &Step) -> Result<(), DeviceError> {
+    fn check_bidirectional(&self, step: &Step) -> Result<(), DeviceError> {
         require(step.bidirectional.is_sorted_by(|a, b| a.end <= b.start), "spans that do not rise")?;
-        for span in &step.bidirectional {
-            let row = step.rows.get(step.rows.partition_point(|row| row.inputs.end <= span.start));
-            let is_within = row.is_some_and(|row| span.end <= row.inputs.end && row.block == 1);
+        for range in &step.bidirectional {
+            let row = step.rows.get(step.rows.partition_point(|row| row.inputs.end <= range.start));
+            let is_within = row.is_some_and(|row| range.end <= row.inputs.end && row.block == 1);
             require(
-                is_within && (1..=self.longest_bidirectional).contains(&span.len()),
+                is_within && (1..=self.longest_bidirectional).contains(&range.len()),
                 "a span that does not fit its row",
             )?;
         }

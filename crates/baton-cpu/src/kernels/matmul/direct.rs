@@ -87,10 +87,10 @@ impl<const CODED: bool> Tiled for Direct<'_, CODED> {
         let mut block = 0;
         // Two phases. In the first, each panel prefetches its own later blocks. Near its end, it prefetches the
         // first blocks of the panel that takes its place in the next tile, which lies `P` panels on.
-        for (end, leap) in
+        for (end, skipped) in
             [(blocks.saturating_sub(PREFETCH_DISTANCE / P), 0), (blocks, (P - 1) * panel_bytes)]
         {
-            let ahead = PREFETCH_DISTANCE / P * block_bytes(CODED) + leap;
+            let ahead = PREFETCH_DISTANCE / P * block_bytes(CODED) + skipped;
             while block < end {
                 // The blocks before the next patch of any panel take a loop that does not look for patches.
                 let mut clean_end = end;

@@ -259,8 +259,8 @@ impl Translation<'_> {
     fn add_windows(&mut self) -> Result<(), ModelError> {
         const PATTERN: &str = "attention.sliding_window_pattern";
         let Some(usual_period) = self.architecture.window_period else { return Ok(()) };
-        if let Some(span) = self.take_size("attention.sliding_window")? {
-            self.set("sliding_window", span);
+        if let Some(size) = self.take_size("attention.sliding_window")? {
+            self.set("sliding_window", size);
         }
         let layers = self.require_count("block_count")?;
         let slides = if self.take(PATTERN)?.is_some_and(|pattern| pattern.is_array()) {
