@@ -137,7 +137,8 @@ mod tests {
     fn an_abort_or_a_lost_rank_ends_the_wait() {
         for lose_rank in [false, true] {
             let group = RankGroup::new(2).unwrap();
-            let (mut waiter, mut other) = (group.join(0).unwrap(), group.join(1));
+            let mut waiter = group.join(0).unwrap();
+            let mut other = group.join(1);
             assert!(group.join(0).is_none() && group.join(2).is_none());
             let waiting = thread::spawn(move || matches!(waiter.exchange(|_| ()), Err(CpuError::Aborted)));
             thread::sleep(std::time::Duration::from_millis(5));

@@ -203,7 +203,8 @@ mod tests {
         for threads in [1, 2, 5] {
             let mut pool = ThreadPool::new(threads, || Ok(())).unwrap();
             for job in 0..3000 {
-                let (tasks, grain) = (job % 41, 1 + job % 3);
+                let tasks = job % 41;
+                let grain = 1 + job % 3;
                 let runs: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(tasks, grain, &|(), claim| {
                     assert!(claim.len() <= grain);
@@ -219,7 +220,8 @@ mod tests {
         let mut pool = ThreadPool::new(3, || Ok(())).unwrap();
         for _ in 0..3 {
             std::thread::sleep(Duration::from_millis(10));
-            let (all_three, leaders) = (Barrier::new(3), AtomicUsize::new(0));
+            let all_three = Barrier::new(3);
+            let leaders = AtomicUsize::new(0);
             pool.run(3, 1, &|(), _| _ = leaders.fetch_add(all_three.wait().is_leader().into(), Relaxed));
             assert_eq!(leaders.into_inner(), 1);
         }
@@ -228,7 +230,8 @@ mod tests {
     #[test]
     fn a_stalled_threads_tasks_are_taken_by_the_others() {
         let mut pool = ThreadPool::new(2, || Ok(())).unwrap();
-        let (done, signal) = (AtomicUsize::new(0), Signal::default());
+        let done = AtomicUsize::new(0);
+        let signal = Signal::default();
         pool.run(20, 1, &|(), claim| {
             if claim.start == 0 {
                 signal.wait_until(|| done.load(Relaxed) == 19);

@@ -132,9 +132,10 @@ mod tests {
 
     #[test]
     fn a_matrix_that_is_loaded_again_takes_the_place_of_the_old_one() {
-        let (checkpoint, id) = (Checkpoint::self_test(), MatrixId(0));
-        let (mut weights, mut threads) =
-            (Weights::new(checkpoint.program()), start_threads(1, checkpoint.program()).unwrap());
+        let checkpoint = Checkpoint::self_test();
+        let id = MatrixId(0);
+        let mut weights = Weights::new(checkpoint.program());
+        let mut threads = start_threads(1, checkpoint.program()).unwrap();
         let mut load = |values: &[bf16]| {
             let source = HostMatrix { values, inputs: 64, order: RowOrder::Plain };
             weights.set_bf16(best(), &mut threads, id, source, 1).unwrap();

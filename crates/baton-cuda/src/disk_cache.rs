@@ -65,7 +65,8 @@ mod tests {
 
     #[test]
     fn the_cache_gives_back_only_what_is_whole() {
-        let (folder, key) = (tempfile::tempdir().unwrap(), blake3::hash(b"source"));
+        let folder = tempfile::tempdir().unwrap();
+        let key = blake3::hash(b"source");
         let open = || Entry(open_locked(folder.path(), &key).ok());
         assert_eq!(open().read(), None);
         open().write(b"machine code");

@@ -125,7 +125,8 @@ mod tests {
     fn assert_compiles_cleanly(mut source: KernelSource) -> Vec<String> {
         source.options.push("--ptxas-options=-v".to_owned());
         let (cubin, log) = source.compile().unwrap();
-        let (options, kernels) = (&source.options, log.matches("Function properties for ").count());
+        let options = &source.options;
+        let kernels = log.matches("Function properties for ").count();
         let unspilled = log.matches(" 0 bytes spill stores, 0 bytes spill loads").count();
         assert_eq!(unspilled, kernels, "{options:?}:\n{log}");
         // The sine of a huge angle needs an array, which lies in local memory on some architectures.

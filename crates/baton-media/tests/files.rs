@@ -87,7 +87,8 @@ fn a_cut_off_file_is_refused_unless_its_first_frame_is_whole() {
 
 #[test]
 fn no_damage_panics_or_breaks_the_promised_size() {
-    let (preprocessor, mut random) = (unchanging(), StdRng::seed_from_u64(2));
+    let preprocessor = unchanging();
+    let mut random = StdRng::seed_from_u64(2);
     let (mut decoded, mut refused) = (0, 0);
     for (name, bytes) in samples() {
         for round in 0..200 {
@@ -115,7 +116,8 @@ fn vector_instructions_change_no_byte_of_a_jpeg() {
     let mut random = StdRng::seed_from_u64(3);
     let mut files: Vec<_> = samples().filter(|(name, _)| name.ends_with(".jpg")).collect();
     for quality in [5, 50, 100] {
-        let (mut noise, mut bytes) = (image::RgbImage::new(83, 45), Vec::new());
+        let mut noise = image::RgbImage::new(83, 45);
+        let mut bytes = Vec::new();
         random.fill(&mut *noise);
         JpegEncoder::new_with_quality(&mut bytes, quality).encode_image(&noise).unwrap();
         files.push((format!("noise of quality {quality}"), bytes));

@@ -27,12 +27,14 @@ fn tokens_and_tiles_are_those_of_transformers() {
         ("qwen3_5-images", card(Qwen3Vl, 4, 40), "<|image_pad|>"),
     ];
     for (name, card, placeholder) in models {
-        let (files, expected) = (text_files(name), rows(&format!("expected/{name}.json")).remove(0));
-        let (text, preprocessor) =
-            (TextModel::new(&files).unwrap(), ImagePreprocessor::new(&card, &files).unwrap());
+        let files = text_files(name);
+        let expected = rows(&format!("expected/{name}.json")).remove(0);
+        let text = TextModel::new(&files).unwrap();
+        let preprocessor = ImagePreprocessor::new(&card, &files).unwrap();
         let placeholder = text.tokenizer().token(placeholder).unwrap();
 
-        let (mut chat, mut images) = (Chat::default(), Vec::new());
+        let mut chat = Chat::default();
+        let mut images = Vec::new();
         for message in expected["messages"].as_array().unwrap() {
             let parts = message["content"].as_array().unwrap().iter().map(|part| {
                 let Some(file) = part["file"].as_str() else {

@@ -102,7 +102,8 @@ fn a_correct_device_mixes_adapters_and_loads_new_weights() {
 fn every_encoder_and_its_shards_compute_what_transformers_does() {
     let mut errors = Vec::new();
     for ranks in [1, 2] {
-        let (kit, one_rank) = (kit(ranks, None), kit(1, None));
+        let one_rank = kit(1, None);
+        let kit = kit(ranks, None);
         errors.extend(TEXT_ENCODERS.map(|model| (model, kit.matches_sentence_transformers(model))));
         errors
             .extend(IMAGE_MODELS.map(|model| (model, kit.matches_transformers_on_images(model, &one_rank))));
@@ -136,7 +137,8 @@ fn random_weights_are_one_model_on_every_rank_count() {
         ("intermediate_size", 96.into()),
         ("vocab_size", 701.into()),
     ];
-    let (biased, mixed) = (random_checkpoint(&changes).unwrap(), mixed_layers().unwrap());
+    let biased = random_checkpoint(&changes).unwrap();
+    let mixed = mixed_layers().unwrap();
     assert_eq!(mixed.program().cache.groups.len(), 4);
     for (checkpoint, ranks) in [(&biased, 3), (&biased, 6), (&mixed, 3), (&mixed, 4)] {
         kit(ranks, None).matches_reference_on(checkpoint, 12, 1).unwrap();

@@ -34,7 +34,8 @@ impl Columns {
 
 impl Interpreter {
     pub(super) fn conv(&mut self, conv: &Conv, step: &Step) -> Result<Tensor> {
-        let (inputs, weights) = (self.rows(conv.input)?, self.weights(conv.weights)?);
+        let inputs = self.rows(conv.input)?;
+        let weights = self.weights(conv.weights)?;
         let width = self.program[conv.input].width;
         let bias = conv.bias.map_or(Ok(vec![0.0; width]), |bias| self.weights(bias))?;
         let columns = Columns { layer: conv.layer, count: width, length: CONV_TAPS };

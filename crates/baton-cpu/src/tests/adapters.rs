@@ -90,7 +90,8 @@ fn new_weights_give_the_bits_of_a_fresh_start() {
 
 /// A step of sequences of one page each. It wants the hidden states of the inputs that `is_wanted` picks.
 fn step_of(checkpoint: &Checkpoint, slots: &[Option<AdapterSlot>], is_wanted: impl Fn(u32) -> bool) -> Step {
-    let (mut step, groups) = (Step::default(), checkpoint.program().cache.groups.len() as u32);
+    let mut step = Step::default();
+    let groups = checkpoint.program().cache.groups.len() as u32;
     for (index, &slot) in (0..).zip(slots) {
         let pages = index * groups..index * groups + 1;
         step.rows.push(Row { position: 0, inputs: 16 * index..16 * (index + 1), pages, block: 1 });
@@ -116,7 +117,8 @@ fn adapters_keep_their_bits_over_several_bands_of_rows_and_when_tokens_are_dropp
             executor.load_adapter_now(AdapterSlot(slot), Arc::new(adapter))?;
         }
         let mut last_states = |slots: &[Option<AdapterSlot>], wants_all: bool| -> Outcome<Vec<u32>> {
-            let (mut readback, width) = (Readback::default(), checkpoint.program().hidden);
+            let mut readback = Readback::default();
+            let width = checkpoint.program().hidden;
             executor.forward(&step_of(&checkpoint, slots, |input| wants_all || input % 16 == 15))?;
             executor.sample(&[])?;
             executor.wait(&mut readback)?;

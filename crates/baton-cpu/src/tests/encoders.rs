@@ -26,7 +26,8 @@ fn logprobs_after_images_are_those_of_transformers() {
 
 #[test]
 fn ranks_threads_and_fusion_change_no_bit_of_an_encoder() {
-    let (one_rank, unfused) = (kit(best(), 3, 1), unfused_kit(best(), 1));
+    let one_rank = kit(best(), 3, 1);
+    let unfused = unfused_kit(best(), 1);
     let plain = unfused.golden_bits_of_encoders(&unfused).unwrap();
     assert_eq!(kit(best(), 2, 2).golden_bits_of_encoders(&one_rank).unwrap(), plain);
 }

@@ -31,7 +31,8 @@ fn latent_attention_takes_any_sizes_and_several_blocks_of_keys() {
         ];
         let mut changes = Vec::from(sizes.map(|(key, size)| (key, size.into())));
         changes.push(("model_type", "deepseek_v3".into()));
-        let (checkpoint, threaded) = (random_checkpoint(&changes).unwrap(), kit(best(), 5, 1));
+        let checkpoint = random_checkpoint(&changes).unwrap();
+        let threaded = kit(best(), 5, 1);
         threaded.matches_reference_on(&checkpoint, tokens, 1).unwrap();
         threaded.is_invariant_on(&checkpoint, tokens, 1).unwrap();
         for kit in every_set() {
@@ -43,7 +44,8 @@ fn latent_attention_takes_any_sizes_and_several_blocks_of_keys() {
 #[test]
 fn the_pool_holds_one_sequences_states_beside_its_tokens_and_by_default_many_more() {
     let checkpoint = open_fixture(HYBRIDS[0]).unwrap();
-    let (cache, state_pages) = (&checkpoint.program().cache, checkpoint.program().cache.state.pages());
+    let cache = &checkpoint.program().cache;
+    let state_pages = cache.state.pages();
     let pages = |kv_tokens| {
         let cpu = Cpu::with_kernels(CpuOptions::default(), best()).unwrap();
         start(cpu, &checkpoint, 1, kv_tokens).unwrap().capacity().pages as usize

@@ -319,9 +319,12 @@ fn generate(executor: &mut ModelExecutor, readback: &mut Readback, prompt: u32) 
         _ => 0,
     };
     let groups = executor.cache_groups().len() as u32 - u32::from(state_pages > 0);
-    let (mut drawn, pool_pages) = (Vec::new(), executor.capacity().pages);
+    let mut drawn = Vec::new();
+    let pool_pages = executor.capacity().pages;
     for (position, count) in [(0, prompt)].into_iter().chain((prompt..prompt + 8).map(|at| (at, 1))) {
-        let (mut step, mut picks, pages) = (Step::default(), Vec::new(), (position + count).div_ceil(16));
+        let mut step = Step::default();
+        let mut picks = Vec::new();
+        let pages = (position + count).div_ceil(16);
         step.state_pages.extend((pool_pages - 2 * state_pages..pool_pages).map(PageId));
         for sequence in 0..2 {
             let slot = SlotId(sequence);

@@ -52,7 +52,8 @@ fn each_kernel_agrees_with_plain_arithmetic() {
 
 #[test]
 fn bits_depend_on_neither_the_batch_nor_fusion_nor_ranks() {
-    let (fused, others) = (kit(best(), 2, 1), [kit(best(), 1, 2), unfused_kit(best(), 1)]);
+    let fused = kit(best(), 2, 1);
+    let others = [kit(best(), 1, 2), unfused_kit(best(), 1)];
     for (name, checkpoint) in cases() {
         println!("{name}");
         fused.is_invariant_on(&checkpoint, 32, 1).unwrap();

@@ -95,10 +95,12 @@ mod tests {
 
     #[test]
     fn each_token_with_an_adapter_is_in_one_tile_of_its_slot() {
-        let (mut random, mut sorter) = (StdRng::seed_from_u64(1), RowSorter::default());
+        let mut random = StdRng::seed_from_u64(1);
+        let mut sorter = RowSorter::default();
         for _ in 0..500 {
             let slots = random.random_range(1..12);
-            let (mut step, mut expected) = (Step::default(), Vec::new());
+            let mut step = Step::default();
+            let mut expected = Vec::new();
             for _ in 0..random.random_range(1..20) {
                 // One more than a whole number of tiles is the worst case.
                 let length = [1, 1, 16, 17, 33][random.random_range(0..5)];

@@ -321,7 +321,8 @@ mod tests {
             let step = step_of(
                 [1, 1, 3, 40].map(|most| (random.random_range(0..3000), random.random_range(1..=most))),
             );
-            let (group, partials) = (planner.kind.group, planner.partials());
+            let group = planner.kind.group;
+            let partials = planner.partials();
             let max_tasks = planner.max_tasks(step.rows[3].inputs.end as usize);
             let lists = planner.plan(&step, AttentionPolicy { widest, splits: true }, 0);
             assert!(lists.iter().map(Vec::len).sum::<usize>() <= max_tasks);
@@ -335,7 +336,8 @@ mod tests {
                 assert!(task.partial < 0 || task.partial + 8 * task.queries as i32 <= partials as i32);
                 for query in task.first_query..task.first_query + task.queries {
                     let end = task.row_position + query / group + 1;
-                    let (first, others) = (end.saturating_sub(window.size), task.others);
+                    let first = end.saturating_sub(window.size);
+                    let others = task.others;
                     assert!(first <= others.first_unmasked && others.end_unmasked <= end);
                     *met.entry((task.row_start, query, end)).or_insert(0) +=
                         task.sinks.end.min(end) + (others.first.max(first)..others.end.min(end)).len() as u32;

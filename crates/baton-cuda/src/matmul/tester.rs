@@ -101,7 +101,8 @@ impl<'a> AlgorithmTester<'a> {
         let random_weights = has_few_outputs.then(make_up_weights).transpose()?;
         let bucket = |rows| Ok(Bucket { rows, problem: Problem::new(size.outputs, size.inputs, rows)? });
         let buckets = buckets(max_rows).map(bucket).collect::<Result<_>>()?;
-        let (outputs, differs) = (Buffer::new(gpu, max_rows * size.outputs)?, Buffer::new(gpu, 1)?);
+        let outputs = Buffer::new(gpu, max_rows * size.outputs)?;
+        let differs = Buffer::new(gpu, 1)?;
         let cache_filler = Buffer::zeroed(gpu, 2 * gpu.card.l2_cache_bytes)?;
         Ok(Self {
             gpu,
@@ -152,7 +153,8 @@ impl<'a> AlgorithmTester<'a> {
             return Ok(None);
         }
         self.differs.clear()?;
-        let (rows, width) = (self.outputs.address(), self.size.outputs * size_of::<f32>() / LOAD_BYTES);
+        let rows = self.outputs.address();
+        let width = self.size.outputs * size_of::<f32>() / LOAD_BYTES;
         let comparison = CompareRows { rows, differs: self.differs.address(), width: width as u32 };
         self.kernels.compare_rows.launch([bucket.rows, 1, 1], threads_for(width / 8 + 1, 256), comparison)?;
         if self.differs.to_vec(0..1)? != [0] {
@@ -179,7 +181,8 @@ impl<'a> AlgorithmTester<'a> {
         let (found, expected): (Vec<f32>, Vec<f32>) =
             self.group.expected.iter().map(|&(output, product)| (row[output], product)).unzip();
         require_close(&found, &expected, expected.len().max(1)).map(drop).map_err(|difference| {
-            let (index, size) = (self.gpu.card.index, self.size);
+            let index = self.gpu.card.index;
+            let size = self.size;
             DeviceError(format!(
                 "GPU {index}'s matmul of {size} disagrees with the host's on some of its outputs: {difference}; \
                  use another card or another version of cuBLASLt"
@@ -196,7 +199,8 @@ impl<'a> AlgorithmTester<'a> {
             if first_row.is_empty() {
                 first_row = self.output_rows(1)?;
             }
-            let (found, expected) = (self.output_rows(bucket.rows)?, first_row.repeat(bucket.rows));
+            let found = self.output_rows(bucket.rows)?;
+            let expected = first_row.repeat(bucket.rows);
             if let Err(difference) = require_same_bits(&found, &expected, self.size.outputs) {
                 return Ok(Some(difference.to_string()));
             }

@@ -185,8 +185,8 @@ mod tests {
     fn a_large_matrix_takes_at_most_an_eighth_more_on_the_card() {
         for encoding in Encoding::SAMPLES {
             let (outputs, inputs) = (1024, 4096);
-            let (bytes, stored) =
-                (PackedShape { encoding, outputs, inputs }.bytes(), outputs * encoding.row_bytes(inputs));
+            let bytes = PackedShape { encoding, outputs, inputs }.bytes();
+            let stored = outputs * encoding.row_bytes(inputs);
             assert!(bytes <= stored * 9 / 8, "{encoding}: {bytes} for {stored}");
         }
     }

@@ -9,7 +9,8 @@ use super::*;
 fn a_layer_of_each_family_is_nine_launches_on_one_rank() {
     for model in TINY_MODELS {
         let checkpoint = open_fixture(model).unwrap();
-        let (program, plan) = (checkpoint.program(), Plan::new(checkpoint.program(), Fusion::On));
+        let program = checkpoint.program();
+        let plan = Plan::new(program, Fusion::On);
         // The embedding, the last norm and the head are the other three.
         assert_eq!(plan.launches.len(), 9 * program.layers() + 3, "{model}: {:#?}", plan.launches);
     }

@@ -78,7 +78,8 @@ fn groups_of_any_size_match_the_reference() {
 
 fn conforms(ranks: usize, graphs: bool, model: &'static str) {
     on_emulator(&[], || {
-        let (kit, scenario) = (kit(options(ranks, graphs)), Scenario::of(model));
+        let kit = kit(options(ranks, graphs));
+        let scenario = Scenario::of(model);
         kit.matches_reference(scenario).unwrap();
         kit.is_invariant(scenario).unwrap();
         kit.feeds_tokens_through_slots(model).unwrap();
@@ -157,7 +158,9 @@ fn picks_with_more_edits_than_one_upload_holds_are_all_drawn() {
         let (_, mut executor) = start(options(1, true), &checkpoint, 64).unwrap();
         let inputs = (0..40).map(|token| Input::Token(TokenId(token))).collect();
         executor.forward(&row_of(0, inputs, (0..40).collect())).unwrap();
-        let (mut picks, mut wanted, mut logits) = (Vec::new(), Vec::new(), Vec::new());
+        let mut picks = Vec::new();
+        let mut wanted = Vec::new();
+        let mut logits = Vec::new();
         for output in 0..40 {
             let bias = |token| 9.0 * NoiseKey::new(0, 0, output).uniform(token);
             let mut draw = Draw::default();
@@ -245,7 +248,8 @@ fn the_real_model_gives_the_cpus_first_greedy_tokens() {
     on_emulator(&[], || {
         // "The capital of France is"
         let prompt = [504, 3575, 282, 4649, 314];
-        let (checkpoint, cpu) = (open_fixture(REAL_MODEL).unwrap(), Cpu::new(CpuOptions::default()).unwrap());
+        let checkpoint = open_fixture(REAL_MODEL).unwrap();
+        let cpu = Cpu::new(CpuOptions::default()).unwrap();
         let on_cpu = ModelExecutor::start(&checkpoint, 1, Some(64), move |shard| cpu.device(shard)).unwrap();
         let (cuda, on_card) = start(options(1, true), &checkpoint, 64).unwrap();
         assert_eq!(greedy_tokens(on_card, &prompt, 8), greedy_tokens(on_cpu, &prompt, 8));

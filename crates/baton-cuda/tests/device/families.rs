@@ -19,7 +19,8 @@ use crate::{kit, on_emulator, options};
 pub(crate) fn assert_families_conform(models: &[&str], ranks: usize) {
     let mut failures = Vec::new();
     for model in models {
-        let (checkpoint, plain) = (open_fixture(model).unwrap(), kit(options(1, true)));
+        let checkpoint = open_fixture(model).unwrap();
+        let plain = kit(options(1, true));
         let check = || {
             plain.matches_transformers(model, None)?;
             plain.is_invariant_on(&checkpoint, 33, 1)?;
@@ -74,14 +75,15 @@ fn many_wide_experts_are_right_and_give_the_same_bits_in_any_batch() {
 #[test]
 fn the_doctor_checks_every_kernel_on_a_model_that_has_it() {
     on_emulator(&[], || {
-        let (cuda, mut names) = (Cuda::open(options(1, true)).unwrap(), BTreeSet::new());
+        let cuda = Cuda::open(options(1, true)).unwrap();
+        let mut names = BTreeSet::new();
         let [experts, scaled, hybrid, latent, encoder] =
             ["qwen3_moe", "granite", "qwen3_5", "kimi_k2", "bert"].map(|model| open_fixture(model).unwrap());
         let quantized = scaled.with_encodings(Some(reordered()), KvEncoding::Int8);
         let experts = experts.with_adapter_slots(AdapterSlots { count: 1, bytes: 0 });
         for checkpoint in [experts, scaled, hybrid, latent, encoder, quantized] {
-            let (model, probes) =
-                (checkpoint.architecture(), checkpoint.program().probes(ProbeWidths::Narrow));
+            let model = checkpoint.architecture();
+            let probes = checkpoint.program().probes(ProbeWidths::Narrow);
             for finding in probes.iter().flat_map(|probe| cuda.check_kernels(probe).unwrap()) {
                 assert!(finding.outcome.is_ok(), "{model}: {finding:?}");
                 names.extend(finding.subject.split([' ', ',']).map(str::to_owned));

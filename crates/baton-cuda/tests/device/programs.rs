@@ -18,7 +18,8 @@ const SINKS: Option<Window> = Some(Window { size: 21, sinks: 4 });
 pub(crate) fn kit_for(program: &Program, ranks: usize, fuses: bool) -> Conformance<'_> {
     Conformance::new(move |checkpoint, kv_tokens| {
         let cuda = Cuda::open(options(ranks, true))?;
-        let (cuda, shards) = (if fuses { cuda } else { cuda.without_fusion() }, program.shards(ranks)?);
+        let cuda = if fuses { cuda } else { cuda.without_fusion() };
+        let shards = program.shards(ranks)?;
         ModelExecutor::start(checkpoint, ranks, Some(kv_tokens), move |own| {
             cuda.device(&shards[own.rank.index])
         })

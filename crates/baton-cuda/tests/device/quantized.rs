@@ -69,8 +69,8 @@ fn bits_follow_neither_the_batch_nor_graphs_nor_padded_shards() {
 fn experts_have_the_same_bits_in_any_batch_and_on_two_unfused_ranks() {
     on_emulator(&[], || {
         let model = open_fixture("gpt_oss").unwrap().first_layers(1);
-        let (checkpoint, plain) =
-            (model.with_encodings(Some(reordered()), KvEncoding::Int8), kit(options(1, true)));
+        let checkpoint = model.with_encodings(Some(reordered()), KvEncoding::Int8);
+        let plain = kit(options(1, true));
         plain.is_invariant_on(&checkpoint, 48, 1).unwrap();
         kit_for(checkpoint.program(), 2, false).has_the_bits_of(&plain, &checkpoint, 33).unwrap();
     });

@@ -91,10 +91,11 @@ fn hold_copies(executor: &mut ModelExecutor, buffers: &HostPagePool) -> mpsc::Se
 fn a_step_waits_for_the_copies_of_the_states_that_it_writes_and_reads() {
     on_emulator(&[], || {
         let checkpoint = open_fixture("qwen3_5").unwrap();
-        let (cache, (_, mut executor)) =
-            (&checkpoint.program().cache, start(options(1, true), &checkpoint, 16).unwrap());
+        let cache = &checkpoint.program().cache;
+        let (_, mut executor) = start(options(1, true), &checkpoint, 16).unwrap();
         let state: Vec<PageId> = (0..cache.state.pages() as u32).map(PageId).collect();
-        let (groups, buffers) = (cache.groups.len(), executor.host_pool(2 * state.len()).unwrap());
+        let groups = cache.groups.len();
+        let buffers = executor.host_pool(2 * state.len()).unwrap();
         let [first, other] = [5, 6].map(|token| writing_step(token, &state, groups));
         let mut reading = first.clone();
         reading.rows[0].position = 3;

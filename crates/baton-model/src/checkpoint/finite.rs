@@ -26,7 +26,8 @@ mod tests {
     #[test]
     fn every_value_is_judged_as_the_plain_test_judges_it_wherever_it_stands() {
         for bits in 0..=u16::MAX {
-            let (mut values, place) = ([half::bf16::MIN.to_bits(); 29], usize::from(bits) % 29);
+            let mut values = [half::bf16::MIN.to_bits(); 29];
+            let place = usize::from(bits) % 29;
             values[place] = bits;
             let expected = (!half::bf16::from_bits(bits).is_finite()).then_some(place);
             assert_eq!(first_not_finite(&values), expected, "{bits:#x}");

@@ -65,7 +65,9 @@ fn an_unlimited_time_step_is_read_as_python_writes_it() {
 
 #[test]
 fn latent_attention_caches_only_the_latent_and_the_rotated_key() {
-    let (layers, latent, rotated) = (2, 48, 16);
+    let layers = 2;
+    let latent = 48;
+    let rotated = 16;
     for shard in open_fixture("deepseek_v3").program().shards(4).unwrap() {
         assert_eq!(shard.cache.page_bytes, crate::PAGE_TOKENS * layers * (latent + rotated) * 2);
     }
@@ -75,7 +77,8 @@ fn latent_attention_caches_only_the_latent_and_the_rotated_key() {
 fn the_ranks_export_every_byte_of_a_state_once_in_as_many_pages_as_a_lone_rank() {
     for (model, ranks) in ["qwen3_5", "nemotron_h", "granitemoehybrid"].into_iter().zip([2, 4, 4]) {
         let checkpoint = open_fixture(model);
-        let (whole, layout) = (checkpoint.program(), PageLayout::of(checkpoint.program()));
+        let whole = checkpoint.program();
+        let layout = PageLayout::of(checkpoint.program());
         let groups = whole.cache.groups.len()..layout.groups();
         assert_eq!(groups.clone().map(|group| layout.bytes(group)).sum::<usize>(), whole.cache.state.bytes());
         for group in groups {

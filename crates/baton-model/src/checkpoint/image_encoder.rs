@@ -214,7 +214,8 @@ impl TileEncoding {
 
 /// A step with one row of this many inputs, all of which have features and attend to each other.
 fn step_of(inputs: usize) -> Step {
-    let (all, pages) = (0..inputs as u32, inputs.div_ceil(PAGE_TOKENS) as u32);
+    let all = 0..inputs as u32;
+    let pages = inputs.div_ceil(PAGE_TOKENS) as u32;
     Step {
         rows: vec![Row { position: 0, inputs: all.clone(), pages: 0..pages, block: 1 }],
         inputs: vec![Input::Token(TokenId(0)); inputs],
@@ -255,7 +256,8 @@ fn cut_patch(tile: &Tile, tower: &Tower, patch: Patch, into: &mut [f32]) {
     let side = tower.patch;
     let frames = tower.frames.unwrap_or(1);
     for (line, values) in into[..tower.patch_values()].chunks_mut(side).enumerate() {
-        let (channel, y) = (line / side / frames, patch.row * side + line % side);
+        let channel = line / side / frames;
+        let y = patch.row * side + line % side;
         let pixels = tile.pixels[3 * (y * tile.width + patch.column * side)..].chunks(3);
         for (value, pixel) in values.iter_mut().zip(pixels) {
             *value = f32::from(pixel[channel]) * tile.scale[channel] + tile.offset[channel];

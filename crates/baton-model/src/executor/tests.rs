@@ -102,7 +102,8 @@ impl Device for Puppet {
         self.act("reserve")
     }
     fn aborter(&self) -> Box<dyn Fn() + Send + Sync> {
-        let (script, rank) = (self.script.clone(), self.rank);
+        let script = self.script.clone();
+        let rank = self.rank;
         Box::new(move || script("abort", rank).unwrap())
     }
     fn run(&mut self, _: &Step) -> Result<()> {
@@ -159,7 +160,8 @@ fn each_size_is_the_smallest_that_a_rank_proposes() {
 
 #[test]
 fn the_host_goes_on_while_the_device_works() {
-    let (gate, forwards) = (Arc::new([Gate::default(), Gate::default()]), AtomicUsize::new(0));
+    let gate = Arc::new([Gate::default(), Gate::default()]);
+    let forwards = AtomicUsize::new(0);
     let gates = gate.clone();
     let script = move |call: &str, _| {
         if call == "forward" {
@@ -189,7 +191,9 @@ fn steady_steps_allocate_nothing_on_the_host_or_on_a_rank() {
         Ok(())
     };
     let mut executor = start(2, script).unwrap();
-    let (step, mut picks, mut readback) = (step(), [Pick::default()], Readback::default());
+    let step = step();
+    let mut picks = [Pick::default()];
+    let mut readback = Readback::default();
     picks[0].draw.edits.sparse.push(LogitEdit::neutral(TokenId(1)));
     picks[0].draw.edits.allowed.push(2);
     run_step(&mut executor, &step, &picks).unwrap();
@@ -210,7 +214,8 @@ fn a_failure_at_any_point_aborts_the_other_rank_and_is_the_error_reported() {
     for (point, panics) in
         ["make", "load", "reserve", "forward", "sample"].into_iter().zip([false, true].into_iter().cycle())
     {
-        let (both_there, aborted) = (Barrier::new(2), Arc::new(Gate::default()));
+        let both_there = Barrier::new(2);
+        let aborted = Arc::new(Gate::default());
         let was_aborted = aborted.clone();
         let script = move |call: &str, rank| {
             if call == "abort" && rank == 0 {
@@ -312,7 +317,8 @@ fn a_step_or_pick_out_of_bounds_never_reaches_the_device() {
     for (mistake, symptom) in mistakes {
         let mut executor =
             start(1, |call, _| if call == "sample" { failure("sampled") } else { Ok(()) }).unwrap();
-        let (mut step, mut pick) = (step(), Pick::default());
+        let mut step = step();
+        let mut pick = Pick::default();
         mistake(&mut step, &mut pick);
         let DeviceError(message) = run_step(&mut executor, &step, &[pick]).unwrap_err();
         assert!(message.contains(symptom), "{message}");

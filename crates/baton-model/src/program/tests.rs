@@ -69,7 +69,9 @@ fn ranks_share_the_weights_and_copy_only_norms_and_scarce_kv_heads() {
     let checkpoint = open_fixture("llama");
     let shards = |ranks| checkpoint.program().shards(ranks).unwrap();
     let total = |ranks| shards(ranks).iter().map(Program::weight_bytes).sum::<usize>();
-    let (matrices, norms, kv_weights) = (1 << 20, 4 * 5 * 128, 2 * 2 * 2 * 128 * 128);
+    let matrices = 1 << 20;
+    let norms = 4 * 5 * 128;
+    let kv_weights = 2 * 2 * 2 * 128 * 128;
     assert_eq!(
         [total(1), total(2), total(4)],
         [matrices + norms, matrices + 2 * norms, matrices + 4 * norms + kv_weights]
@@ -196,7 +198,10 @@ fn a_steps_cost_counts_packed_bytes_and_tells_a_tokens_experts_from_the_others()
     let experts = json!({"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2});
     let model = random_checkpoint(experts);
     let packed = model.with_encodings(Some(Scheme::Int4.encoding()), KvEncoding::Bf16);
-    let (attention, expert, head, router) = (64.0 * 640.0, 3.0 * 64.0 * 64.0, 64.0 * 512.0, 64.0 * 16.0);
+    let attention = 64.0 * 640.0;
+    let expert = 3.0 * 64.0 * 64.0;
+    let head = 64.0 * 512.0;
+    let router = 64.0 * 16.0;
     for (checkpoint, weight_bytes) in [(model, 2.0), (packed, 4.5 / 8.0)] {
         let size = costs::model_size(&checkpoint.program().shards(1).unwrap());
         assert_eq!(size.weight_bytes, (attention + 2.0 * expert + head) * weight_bytes + 2.0 * router);

@@ -33,8 +33,10 @@ impl OneHead {
     /// Writes all tokens to the cache, and gives the attention of those from `first` on.
     fn attend(&mut self, kernels: Kernels, threads: usize, encoding: KvEncoding, first: usize) -> Vec<f32> {
         let checkpoint = random_checkpoint(&[]).unwrap().with_encodings(None, encoding);
-        let (program, tokens) = (checkpoint.program(), self.keys.len() / HEAD_SIZE);
-        let (layer, pages) = (program.cache.layers[0], tokens.div_ceil(PAGE_TOKENS));
+        let program = checkpoint.program();
+        let tokens = self.keys.len() / HEAD_SIZE;
+        let layer = program.cache.layers[0];
+        let pages = tokens.div_ceil(PAGE_TOKENS);
         let step = Step {
             rows: vec![Row { position: 0, inputs: 0..tokens as u32, pages: 0..pages as u32, block: 1 }],
             inputs: vec![Input::Token(TokenId(0)); tokens],
@@ -42,7 +44,8 @@ impl OneHead {
             ..Step::default()
         };
         let mut threads = start_threads(threads, program).unwrap();
-        let (mut cache, mut batch) = (KvCache::new(&program.cache, pages).unwrap(), Batch::default());
+        let mut cache = KvCache::new(&program.cache, pages).unwrap();
+        let mut batch = Batch::default();
         batch.begin(&step, 1, &[]);
         let write =
             KvWrite { batch: &batch, layer, keys: heads(&self.keys), values: heads(&self.values).rows };

@@ -86,7 +86,8 @@ pub(crate) fn multiply<L: Lanes>(
     if inputs.rows() == 0 || matrix.outputs() == 0 {
         return;
     }
-    let (inputs, tiling) = (inputs.view(), matrix.tiling(inputs.rows(), threads.threads()));
+    let tiling = matrix.tiling(inputs.rows(), threads.threads());
+    let inputs = inputs.view();
     let narrow_rows = adapters.and_then(|adapters| {
         let rows = adapters.batch.adapted.iter().copied();
         adapters.multiply_down(lanes, threads, rows, inputs.width(), &|row, to| {

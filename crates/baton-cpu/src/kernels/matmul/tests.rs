@@ -45,7 +45,9 @@ fn product(kernels: Kernels, threads: &mut Threads, matrix: &Matrix, rows: &[f32
 
 #[test]
 fn products_are_right_and_have_the_same_bits_however_they_are_computed() {
-    let (mut rng, mut alone, mut several) = (StdRng::seed_from_u64(1), threads(1), threads(3));
+    let mut rng = StdRng::seed_from_u64(1);
+    let mut alone = threads(1);
+    let mut several = threads(3);
     for (outputs, inputs, rows) in [(1, 16, 7), (100, 208, 13), (160, 400, 11), (33, 192, 200)] {
         let values = weights(&mut rng, outputs * inputs);
         let [plain, coded] = [false, true].map(|may_code| pack(&mut several, &values, inputs, may_code));
@@ -78,7 +80,8 @@ fn products_are_right_and_have_the_same_bits_however_they_are_computed() {
 
 #[test]
 fn every_set_gives_the_same_products_even_where_they_would_be_denormal() {
-    let (mut rng, mut threads) = (StdRng::seed_from_u64(4), threads(1));
+    let mut rng = StdRng::seed_from_u64(4);
+    let mut threads = threads(1);
     let (outputs, inputs) = (32, 48);
     for round in 0..200 {
         let mut values = |count: usize| -> Vec<f32> {
@@ -102,7 +105,8 @@ fn every_set_gives_the_same_products_even_where_they_would_be_denormal() {
 
 #[test]
 fn every_bit_pattern_survives_packing_but_the_tiniest_become_zero() {
-    let (mut threads, inputs) = (threads(2), 4096);
+    let mut threads = threads(2);
+    let inputs = 4096;
     // The sample that chooses the code takes every 65th block, which leaves room to hide the others.
     let mut values = vec![bf16::ONE; 1024 * inputs];
     let unsampled = (0..values.len()).filter(|index| matches!(index / 64 % 65, 1 | 2));
@@ -110,7 +114,8 @@ fn every_bit_pattern_survives_packing_but_the_tiniest_become_zero() {
         values[index] = bf16::from_bits(bits);
     }
     for may_code in [false, true] {
-        let (matrix, mut row) = (pack(&mut threads, &values, inputs, may_code), vec![0.0; inputs]);
+        let matrix = pack(&mut threads, &values, inputs, may_code);
+        let mut row = vec![0.0; inputs];
         assert_eq!(is_coded(&matrix), may_code);
         for (output, expected) in values.chunks(inputs).enumerate() {
             matrix.read_row(Portable, output, &mut row);
@@ -125,7 +130,8 @@ fn every_bit_pattern_survives_packing_but_the_tiniest_become_zero() {
 
 #[test]
 fn the_code_saves_a_quarter_and_is_not_used_where_it_does_not_suit() {
-    let (mut rng, mut threads) = (StdRng::seed_from_u64(2), threads(1));
+    let mut rng = StdRng::seed_from_u64(2);
+    let mut threads = threads(1);
     let mut values = weights(&mut rng, 64 * 512);
     assert!(pack(&mut threads, &values, 512, true).bytes() < size_of_val(&values[..]) * 76 / 100);
     values.iter_mut().step_by(2).for_each(|pruned| *pruned = bf16::ZERO);

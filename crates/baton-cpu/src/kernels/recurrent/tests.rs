@@ -21,7 +21,8 @@ fn bits(values: &[f32]) -> Vec<u32> {
 
 /// All values of the state with this number.
 fn state(layer: &TestLayer, number: usize) -> Vec<f32> {
-    let (layout, mut values) = (&layer.layout, Vec::new());
+    let layout = &layer.layout;
+    let mut values = Vec::new();
     for share in 0..layout.shares {
         for block in 0..layout.blocks() {
             let place = layout.place(share, block);
@@ -93,7 +94,8 @@ fn a_state_without_input_fades_but_never_into_denormals() {
 
 #[test]
 fn a_step_in_which_a_row_uses_a_state_that_another_writes_is_refused() {
-    let (mut layer, threads) = (TestLayer::new(SMALL, 2).unwrap(), &mut threads(1));
+    let mut layer = TestLayer::new(SMALL, 2).unwrap();
+    let threads = &mut threads(1);
     let writer = || TestRow::new(0..1, None, &[(1, 0)]);
     for other in [writer(), TestRow::new(1..2, Some(0), &[])] {
         let error = layer.run(best(), threads, &[other, writer()]).unwrap_err();

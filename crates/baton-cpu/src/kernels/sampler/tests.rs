@@ -17,7 +17,8 @@ fn token(logits: &[f32], draw: &Draw) -> Option<TokenId> {
 fn skipping_tokens_that_cannot_win_never_changes_the_winner() {
     let mut rng = StdRng::seed_from_u64(3);
     for round in 0..2000 {
-        let (spread, offset) = ([0.1, 3.0, 30.0][round % 3], [0.0, -500.0, 3e6, 1e9][round % 4]);
+        let spread = [0.1, 3.0, 30.0][round % 3];
+        let offset = [0.0, -500.0, 3e6, 1e9][round % 4];
         let logits: Vec<f32> = (0..96).map(|_| offset + spread * rng.random::<f32>()).collect();
         let temperature = [1e-5, 0.3, 1.0, 2.0, 1e6][round % 5];
         let draw = Draw { temperature, noise: NoiseKey(rng.random()), ..Draw::default() };
@@ -61,7 +62,8 @@ fn processed_logprobs_keep_their_bits_whatever_the_set_the_alternatives_and_whet
                     &draw,
                     Vec::new()
                 ));
-                let (found, plain) = (found.unwrap(), plain_draw(&logits, &draw).unwrap());
+                let found = found.unwrap();
+                let plain = plain_draw(&logits, &draw).unwrap();
                 assert_eq!((Some(found.token), found.top.len()), (drawn, plain.top.len()), "{draw:?}");
                 assert!((found.logprob.unwrap() - plain.logprob.unwrap()).abs() < 1e-4, "{draw:?}");
                 all_bits.push(found.logprob.unwrap().to_bits());

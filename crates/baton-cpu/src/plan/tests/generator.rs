@@ -49,7 +49,8 @@ impl Generator {
     fn finish(mut self) -> Program {
         let input = self.latest(0);
         let input = self.norm(input, WIDTH);
-        let (divisor, soft_cap) = (self.rng.choose(&[1.0, 3.0]), self.soft_cap());
+        let divisor = self.rng.choose(&[1.0, 3.0]);
+        let soft_cap = self.soft_cap();
         self.push(Op::Logits(Logits { input, head: MatrixId(0), divisor, soft_cap }));
         let ops = &mut self.program.ops;
         let writes = |op: &Op| matches!(op, Op::WriteKv(_) | Op::WriteLatent(_) | Op::Conv(_) | Op::Scan(_));
@@ -59,7 +60,8 @@ impl Generator {
     }
 
     fn any_op(&mut self) {
-        let (input, other) = (self.input(), self.earlier());
+        let input = self.input();
+        let other = self.earlier();
         match self.rng.below(20) {
             0 => {
                 let length = self.rng.choose(&[WIDTH, HEAD_SIZE]);
@@ -74,11 +76,14 @@ impl Generator {
                 let normed = self.norm(input, WIDTH);
                 self.matmul(normed, 2);
                 let back = self.rng.choose(&[1, 1, 1, 0]);
-                let (gate, up, output) = (self.latest(back), self.input(), self.output());
+                let gate = self.latest(back);
+                let up = self.input();
+                let output = self.output();
                 self.activate(gate, up, output);
             }
             4..7 => {
-                let (scale, output) = (self.rng.choose(&[1.0, 0.3]), self.output());
+                let scale = self.rng.choose(&[1.0, 0.3]);
+                let output = self.output();
                 self.push(Op::Add(Add { residual: other, update: input, scale, output }));
             }
             7 => {
@@ -95,11 +100,13 @@ impl Generator {
                     Factor::Columns(self.vector(WIDTH)),
                     Factor::Sigmoid(self.heads()),
                 ];
-                let (factor, output) = (self.rng.choose(&factors), self.output());
+                let factor = self.rng.choose(&factors);
+                let output = self.output();
                 self.push(Op::Scale(Scale { input, factor, output }));
             }
             10 => {
-                let (matrix, wide) = (self.matrix(2 * WIDTH), self.buffer(2 * WIDTH, 1));
+                let matrix = self.matrix(2 * WIDTH);
+                let wide = self.buffer(2 * WIDTH, 1);
                 self.push(Op::MatMul(MatMul { input, matrix, bias: None, outputs: vec![wide] }));
                 let output = self.output();
                 self.push(Op::Slice(Slice { input: wide, start: 48, output }));
@@ -110,11 +117,14 @@ impl Generator {
             15 => self.head_matmul(input),
             16 => self.latent_attention(),
             17 => {
-                let (weight, bias, output) = (self.vector(WIDTH), self.vector(WIDTH), self.output());
+                let weight = self.vector(WIDTH);
+                let bias = self.vector(WIDTH);
+                let output = self.output();
                 self.push(Op::LayerNorm(LayerNorm { input, weight, bias, epsilon: 1e-6, output }));
             }
             18 => {
-                let (is_exact, output) = (self.rng.choose(&[false, true]), self.output());
+                let is_exact = self.rng.choose(&[false, true]);
+                let output = self.output();
                 self.push(Op::Gelu(Gelu { input, is_exact, output }));
             }
             _ => self.attention(),
@@ -135,7 +145,8 @@ impl Generator {
 
     fn experts(&mut self, input: BufferId) {
         let input = self.norm(input, WIDTH);
-        let (per_token, choices) = (self.rng.choose(&[1, 3]), self.buffer(16, 1));
+        let per_token = self.rng.choose(&[1, 3]);
+        let choices = self.buffer(16, 1);
         let route = Route {
             logits: input,
             experts: EXPERTS,
@@ -178,7 +189,8 @@ impl Generator {
         let layer = self.kv_layer(window, None);
         self.push(Op::WriteKv(WriteKv { keys, values, layer }));
         let output = self.output();
-        let (soft_cap, null_logits) = (self.soft_cap(), self.optional_vector(WIDTH / HEAD_SIZE));
+        let soft_cap = self.soft_cap();
+        let null_logits = self.optional_vector(WIDTH / HEAD_SIZE);
         let score_divisor = 9.0;
         self.push(Op::Attend(Attend {
             queries,
@@ -198,7 +210,8 @@ impl Generator {
             self.push(Op::Slice(Slice { input: normed, start, output }));
             output
         });
-        let (layer, output) = (self.kv_layer(None, Some(HEAD_SIZE)), self.output());
+        let layer = self.kv_layer(None, Some(HEAD_SIZE));
+        let output = self.output();
         self.push(Op::WriteLatent(WriteLatent { latents, rotated_keys, layer }));
         self.push(Op::AttendLatent(AttendLatent {
             queries,
@@ -228,25 +241,32 @@ impl Generator {
     }
 
     fn head_matmul(&mut self, input: BufferId) {
-        let (matrix, output) = (self.matrix(WIDTH), self.output());
+        let matrix = self.matrix(WIDTH);
+        let output = self.output();
         self.program[matrix].inputs = HEAD_SIZE;
         self.push(Op::HeadMatMul(HeadMatMul { input, matrix, output }));
     }
 
     fn conv(&mut self, input: BufferId) {
-        let (weights, bias) = (self.vector(CONV_TAPS * WIDTH), self.optional_vector(WIDTH));
-        let (layer, output) = (self.state_layer(1), self.output());
+        let weights = self.vector(CONV_TAPS * WIDTH);
+        let bias = self.optional_vector(WIDTH);
+        let layer = self.state_layer(1);
+        let output = self.output();
         self.push(Op::Conv(Conv { input, weights, bias, layer, output }));
     }
 
     fn scan(&mut self, values: BufferId) {
-        let (queries, keys, time_steps) = (self.heads(), self.heads(), self.earlier());
-        let (key_size, first_head) = (self.rng.choose(&[HEAD_SIZE, WIDTH]), self.rng.choose(&[0, 15]));
+        let queries = self.heads();
+        let keys = self.heads();
+        let time_steps = self.earlier();
+        let key_size = self.rng.choose(&[HEAD_SIZE, WIDTH]);
+        let first_head = self.rng.choose(&[0, 15]);
         let [time_bias, log_rates, skips] = [(); 3].map(|()| self.vector(first_head + WIDTH / HEAD_SIZE));
         let rules =
             [Rule::Delta { strengths: self.heads() }, Rule::Mamba { skips, least_step: 0.1, most_step: 0.5 }];
         let rule = self.rng.choose(&rules);
-        let (layer, output) = (self.state_layer(WIDTH / SHARES / 16 * key_size / 16), self.output());
+        let layer = self.state_layer(WIDTH / SHARES / 16 * key_size / 16);
+        let output = self.output();
         self.push(Op::Scan(Scan {
             queries,
             keys,
@@ -271,19 +291,22 @@ impl Generator {
 
     /// Queries, keys or gates. They are always normed, which keeps the scores small and the gates from shutting.
     fn heads(&mut self) -> BufferId {
-        let (input, length) = (self.input(), self.rng.choose(&[WIDTH, HEAD_SIZE]));
+        let input = self.input();
+        let length = self.rng.choose(&[WIDTH, HEAD_SIZE]);
         let normed = self.norm(input, length);
         if self.rng.below(3) == 0 { normed } else { self.rope(normed) }
     }
 
     fn norm(&mut self, input: BufferId, length: usize) -> BufferId {
-        let (weight, output) = (self.vector(length), self.output());
+        let weight = self.vector(length);
+        let output = self.output();
         self.push(Op::Norm(Norm { input, weight, epsilon: 1e-6, output }));
         output
     }
 
     fn rope(&mut self, input: BufferId) -> BufferId {
-        let (last_position, output) = (self.rng.choose(&[None, None, Some(8)]), self.output());
+        let last_position = self.rng.choose(&[None, None, Some(8)]);
+        let output = self.output();
         let rotation = RotationId(self.rng.below(2));
         self.push(Op::Rope(Rope { input, rotation, last_position, output }));
         output
@@ -291,7 +314,8 @@ impl Generator {
 
     /// Now and then it shares the matrix of the matmul before it.
     fn matmul(&mut self, input: BufferId, outputs: usize) {
-        let (last, rows) = (MatrixId(self.program.matrices.len() - 1), outputs * WIDTH);
+        let last = MatrixId(self.program.matrices.len() - 1);
+        let rows = outputs * WIDTH;
         let shares = self.program[last].outputs == rows
             && self.program[last].inputs == WIDTH
             && self.rng.below(3) == 0;
@@ -340,7 +364,8 @@ impl Generator {
 
     fn buffer(&mut self, width: usize, rows_per_token: usize) -> BufferId {
         let buffers = &mut self.program.buffers;
-        let (name, head_size) = (format!("b{}", buffers.len()), Some(HEAD_SIZE));
+        let name = format!("b{}", buffers.len());
+        let head_size = Some(HEAD_SIZE);
         buffers.push(Buffer { name, width, whole_width: width, head_size, rows_per_token });
         BufferId(buffers.len() - 1)
     }

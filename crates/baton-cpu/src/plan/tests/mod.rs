@@ -78,7 +78,8 @@ fn results(device: &mut CpuDevice, program: &Program, all: bool) -> Vec<u32> {
         ..Step::default()
     };
     device.run(&step).unwrap();
-    let (mut values, mut logits) = (Vec::new(), Vec::new());
+    let mut values = Vec::new();
+    let mut logits = Vec::new();
     device.sample(&[]).unwrap().wait(&mut Vec::new(), &mut values).unwrap();
     if all {
         values =
@@ -128,7 +129,8 @@ fn fusion_and_dropped_tokens_change_no_bit_in_any_arrangement() {
         if seed >= 100 && unseen.is_empty() {
             break;
         }
-        let (program, kernels) = (Generator::program(seed), sets[seed as usize % sets.len()]);
+        let program = Generator::program(seed);
+        let kernels = sets[seed as usize % sets.len()];
         let [mut unfused, mut fused] =
             [Fusion::Off, Fusion::On].map(|fusion| trial(&program, kernels, fusion).device);
         let expected = results(&mut unfused, &program, true);

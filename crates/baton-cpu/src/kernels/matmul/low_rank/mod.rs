@@ -118,7 +118,8 @@ impl LowRankSpace {
         self.rows.sort_unstable();
         self.groups.clear();
         self.updates.clear();
-        let (mut next_row, mut first_unit) = (0, 0);
+        let mut next_row = 0;
+        let mut first_unit = 0;
         for members in self.rows.chunk_by(|a, b| (a.matrix, a.slot) == (b.matrix, b.slot)) {
             let slot = members[0].slot;
             let product = first_product + members[0].matrix as usize;

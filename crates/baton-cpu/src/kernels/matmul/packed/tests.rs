@@ -61,7 +61,9 @@ impl Weights {
 
     /// The matrix for every kernel set, and for every dot product that the set has.
     fn in_every_form(&self, threads: &mut Threads) -> Vec<(Kernels, Matrix)> {
-        let (source, arena, mut all) = (self.packed(), &mut Arena::default(), Vec::new());
+        let source = self.packed();
+        let arena = &mut Arena::default();
+        let mut all = Vec::new();
         for kernels in Kernels::under_test() {
             for form in with_lanes!(kernels, |lanes| CodeForm::options(lanes, &source)) {
                 let matrix = PackedMatrix::pack_as(form, threads, arena, source, RowOrder::Plain).unwrap();
@@ -73,7 +75,8 @@ impl Weights {
 
     /// Checks that every form gives the same bits for all of `rows` and for the last few, and returns them.
     fn products(&self, threads: &mut Threads, rows: &[f32]) -> Vec<f32> {
-        let (count, outputs) = (rows.len() / self.inputs, self.packed().outputs());
+        let count = rows.len() / self.inputs;
+        let outputs = self.packed().outputs();
         let mut expected = None;
         for (kernels, matrix) in self.in_every_form(threads) {
             for last in [count, 1, count.min(6)] {
@@ -88,7 +91,8 @@ impl Weights {
 
     /// Each input may be off by `error`, and the arithmetic by a little.
     fn assert_right(&self, threads: &mut Threads, rows: &[f32], error: f64) {
-        let (weights, mut found) = (self.packed().unpack(), self.products(threads, rows).into_iter());
+        let weights = self.packed().unpack();
+        let mut found = self.products(threads, rows).into_iter();
         for row in rows.chunks(self.inputs) {
             for weights in weights.chunks(self.inputs) {
                 let exact: f64 = row.iter().zip(weights).map(|(a, b)| f64::from(*a) * f64::from(*b)).sum();
@@ -154,7 +158,8 @@ fn rows_read_back_as_they_unpack_and_take_their_packed_size() {
 }
 
 fn assert_reads_back(weights: &Weights, threads: &mut Threads, bytes: usize) {
-    let (unpacked, mut row) = (weights.packed().unpack(), vec![0.0; weights.inputs]);
+    let unpacked = weights.packed().unpack();
+    let mut row = vec![0.0; weights.inputs];
     for (kernels, matrix) in weights.in_every_form(threads) {
         assert_eq!(matrix.bytes(), bytes, "{}", weights.encoding);
         for (output, expected) in unpacked.chunks(weights.inputs).enumerate() {
@@ -176,7 +181,8 @@ fn every_fp8_code_is_widened_exactly() {
 
 #[test]
 fn zeros_and_tiny_values_agree_and_a_nan_spoils_only_its_own_row() {
-    let (threads, outputs, inputs) = (&mut threads(1), 20, 96);
+    let threads = &mut threads(1);
+    let (outputs, inputs) = (20, 96);
     let mut rows = random_rows(5 * inputs);
     rows[..inputs].fill(0.0);
     rows[inputs..2 * inputs].iter_mut().for_each(|input| *input *= 1e-16);

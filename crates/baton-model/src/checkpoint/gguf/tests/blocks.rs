@@ -10,7 +10,8 @@ use crate::fixtures;
 
 /// The weights of one row of blocks.
 fn unpack(kind: BlockType, stored: &[u8]) -> Vec<f32> {
-    let (encoding, inputs) = (kind.encoding(), stored.len() / kind.bytes() * kind.weights());
+    let encoding = kind.encoding();
+    let inputs = stored.len() / kind.bytes() * kind.weights();
     let mut bytes = vec![0xff; encoding.row_bytes(inputs)];
     kind.repack(stored, &mut bytes);
     Packed { encoding, inputs, bytes: &bytes, order: &[] }.unpack()

@@ -22,7 +22,8 @@ fn every_tiny_model_has_the_tokens_and_the_ends_that_llama_cpp_finds() {
         names.map(|name| name.into_string().unwrap()).filter(|name| name.starts_with("gguf-")).collect();
     assert!(!models.is_empty());
     for model in models {
-        let (checkpoint, case) = (open_fixture(&model), fixtures::expected::<Case>(&model).remove(0));
+        let checkpoint = open_fixture(&model);
+        let case = fixtures::expected::<Case>(&model).remove(0);
         assert_eq!(checkpoint.eos(), case.eos, "{model}");
         assert!(checkpoint.text_files()[crate::files::CHAT_TEMPLATE].starts_with(b"{%- if tools -%}"));
         let text_model = TextModel::new(checkpoint.text_files()).unwrap();
