@@ -12,8 +12,8 @@ const READS_PER_STEP: f64 = 16.0;
 const TOKENS_PER_STEP: f64 = 256.0;
 /// The longest step, in seconds. A person who reads a stream would notice longer gaps between tokens.
 const LONGEST_STEP: f64 = 0.18;
-/// A step with prefill always lasts this many readings of the weights, even beyond [`LONGEST_STEP`]. Otherwise
-/// prefill would crawl on a large model.
+/// A step with prefill lasts at least this many times as long as reading the weights, even beyond [`LONGEST_STEP`].
+/// Otherwise prefill would crawl on a large model.
 const FEWEST_READS_PER_STEP: f64 = 4.0;
 /// The shortest step with prefill, in seconds. In shorter ones, the host's work for each step would be noticeable.
 const SHORTEST_STEP: f64 = 0.025;

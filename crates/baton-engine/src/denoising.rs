@@ -91,7 +91,8 @@ impl Denoising {
         &self.sampled
     }
 
-    /// How many positions the next pass must reveal. The first passes of a block take the remainder.
+    /// How many positions the next pass must reveal. If the passes do not divide the block evenly, the first ones each
+    /// reveal one more.
     fn quota(&self) -> usize {
         self.block_length / self.steps + usize::from(self.passes_in_block < self.block_length % self.steps)
     }
@@ -133,8 +134,8 @@ impl Denoising {
         Ok(())
     }
 
-    /// Takes a pass's draws, one for each of [`Self::sampled`]. Once no mask is left, it reports the
-    /// block's tokens and adds them to `text`. Returns the ending, if they hold one.
+    /// Takes a pass's draws, one for each of [`Self::sampled`]. Once no mask is left, it reports the block's tokens and
+    /// adds them to `text`. Returns the ending, if one of those tokens ends the choice.
     pub(crate) fn take_pass(
         &mut self,
         draws: Vec<Drawn>,

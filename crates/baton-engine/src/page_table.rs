@@ -1,7 +1,7 @@
 //! One sequence's page tables, one for each group of KV, and the parts of them that windows leave behind.
 //!
-//! Groups of one kind release their pages together, in the groups' order. Routers are told only of the first such
-//! group, and its pages are thus evicted no later than those of the others.
+//! Groups of one kind release their pages together, in the groups' order. The first such group's pages are thus evicted
+//! no later than those of the others, so routers need to be told only of that group.
 
 use std::cmp::Reverse;
 use std::collections::{HashMap, VecDeque};

@@ -145,7 +145,8 @@ impl Sequence {
         self.prompt_copy_bytes() + rules.running_bytes()
     }
 
-    /// Each choice but the first is charged the copy of the prompt that it makes with its first token.
+    /// The bytes of the sequence's own copy of the prompt. A job's choices share the prompt until they add their first
+    /// token, and each choice but the first is charged for a copy.
     pub(crate) fn prompt_copy_bytes(&self) -> usize {
         match self.work {
             Work::Generate(Choice { index: 1.., .. }) | Work::Denoise(Denoising { index: 1.., .. }) => {

@@ -98,7 +98,7 @@ impl ChoiceRules {
             if condition { tokens } else { &[] }.iter().copied()
         }
         let stopping = &self.generation.stopping;
-        // A grammar that waits for the end of reasoning.
+        // Set if there is a grammar, but it does not apply until reasoning has ended.
         let waiting_guide = self.guide.as_ref().filter(|_| !self.is_guided());
         let must_go_on = self.is_below_minimum() || waiting_guide.is_some_and(Guide::needs_answer);
         when(must_go_on && !stopping.ignore_eos, &self.model.end_tokens)

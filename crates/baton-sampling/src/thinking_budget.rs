@@ -41,8 +41,8 @@ impl ThinkingBudget {
         }
     }
 
-    /// The tags and text that end reasoning. With `opens_answer`, Harmony's also open the answer. That is wrong if
-    /// the model may still call a tool, or if a grammar opens the answer itself.
+    /// The tags and text that end reasoning. In Harmony, `opens_answer` adds the header of the answer's message. Pass
+    /// false if the model may still call a tool, or if a grammar writes that header itself.
     pub(crate) fn closing(format: OutputFormat, opens_answer: bool) -> Vec<&'static str> {
         let [end, start, channel, message] =
             [Tag::END, Tag::START, Tag::CHANNEL, Tag::MESSAGE].map(Tag::spelling);

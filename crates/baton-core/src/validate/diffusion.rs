@@ -51,7 +51,8 @@ impl Diffusion {
             !given.contains(&self.mask_token),
             "resume.choices[{choice}] holds the mask token, which is never output"
         );
-        // Every pass reveals a token, so none comes later than the end of its block.
+        // Every pass reveals at least one token, so the number of a token's pass is at most the number of tokens up to
+        // the end of its block.
         let is_possible = |&(place, &step): &(usize, &u32)| {
             (1..=place + self.block_length as usize).contains(&(step as usize))
         };

@@ -104,7 +104,7 @@ fn guess(runner: &mut RunningSequence, costs: &mut DraftCosts, indexing_budget: 
     let by_grammar = forced.iter().map(|&token| (token, FORCED_ACCEPTANCE));
     let guesses = by_grammar.chain(ngrams.guesses(tokens).take_while(|_| forced.is_empty()));
 
-    // The last token needs no row, so it needs no draft.
+    // The last token that a choice may have is never fed to the model, so a draft of it would be useless.
     for (position, (token, acceptance)) in (tokens.len()..choice.max_length.saturating_sub(1)).zip(guesses) {
         if position <= *planned {
             estimate.assume(acceptance);

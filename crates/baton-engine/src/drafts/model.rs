@@ -192,7 +192,8 @@ impl<E: Executor> DraftModel<E> {
             let tokens = &runner.sequence.text.tokens;
             let start = drafted.computed;
             let length = tokens.len() + runner.drafts.len();
-            // A row lacks two tokens after all its drafts were right, so it always gets that many.
+            // If all its drafts were right, the draft model is two tokens behind: the last draft, and the token drawn
+            // after it. So a row gets at least two, whatever the time limit.
             let count =
                 tokens_within(&own_cost, &shape, start, length - start, own_cost.per_step + catch_up_seconds)
                     .max(2)

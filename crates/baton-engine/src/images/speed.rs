@@ -60,7 +60,8 @@ impl EncoderSpeed {
     }
 }
 
-/// A tile's arithmetic, as a cost in flops. It has a linear and a square term, so two sizes decide it.
+/// A tile's arithmetic, as a cost in flops. It has a term in the tokens and a term in their square, so the totals for
+/// one and two tokens give both.
 pub(super) fn tile_flops(encoder: &dyn TileEncoder) -> EncoderCost {
     let [one, two] = [1, 2].map(|tokens| encoder.stage_flops(tokens).iter().sum::<f64>());
     let per_pair = (two - 2.0 * one) / 2.0;

@@ -79,7 +79,8 @@ impl Scheduler {
         if state.is_loading {
             return Some(AdapterWait::Load);
         }
-        // All who waited for one load start together, or a busy device would load an adapter for each sequence.
+        // A closed slot still admits those who were already waiting when its load ended. Otherwise a busy device could
+        // load an adapter for each sequence.
         (claims.is_closed(slot) && waiter.since > state.loaded_at).then_some(AdapterWait::Slot)
     }
 

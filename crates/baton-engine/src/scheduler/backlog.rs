@@ -31,8 +31,8 @@ impl Scheduler {
             }
             class.prefill_seconds += encoder_seconds(&runner.sequence, done);
         }
-        // An input to embed leaves its slot within a step or two, so as many again may wait without counting as
-        // blocked.
+        // An input to embed leaves its slot within a step or two. So while only such inputs run, one more for each slot
+        // may wait without counting as blocked.
         let has_short_line = (1..=self.capacity.slots as usize).contains(&self.waiting.len())
             && self.runners().all(|(_, runner)| matches!(runner.sequence.work, Work::Embed(_)));
         for WaitingSequence { sequence, expected_hit, follows, lacks_memory, adapter_wait, .. } in

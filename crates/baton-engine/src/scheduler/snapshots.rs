@@ -148,7 +148,8 @@ impl Scheduler {
         let asked: HashSet<PageHash> = names.iter().map(|name| name.hash).collect();
         for runner in self.runners.iter_mut().flatten() {
             let Some(states) = &mut runner.states else { continue };
-            // A peer that wants only the start of the prompt has another request.
+            // A peer that asks only for the start of the prompt is serving another request with the same prefix, so
+            // that is no sign of a hand-off.
             let last_of_prompt = prompt_ends(&runner.sequence, &self.paging).end.saturating_sub(2);
             let own_hashes = &runner.sequence.text.hashes[last_of_prompt..];
             states.snapshots.is_moving |= own_hashes.iter().any(|hash| asked.contains(hash));

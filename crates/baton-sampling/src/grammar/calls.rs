@@ -47,7 +47,7 @@ pub(super) fn in_form(
     let more = if is_one { String::new() } else { format!("({between} {before} call {after})*") };
     let opening = [form.open, form.before_name].concat();
     let by_tag = |&tag: &&'static str| {
-        // A tag that is not among the usual pieces stands for the first of them.
+        // An alternative opening tag is not among the form's usual pieces, and takes the place of the first of them.
         let place = opening.iter().position(|&piece| piece == tag).unwrap_or(0);
         Opening { tag, then: lark::pieces(&opening[place + 1..], tokenizer) }
     };

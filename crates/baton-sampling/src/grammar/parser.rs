@@ -22,7 +22,8 @@ const WORK_PER_ITEM: u64 = 32;
 const BYTES_PER_ITEM: usize = 8;
 const BYTES_PER_ROW: usize = 128;
 const BYTES_PER_STATE: usize = 128;
-/// The other memory of a copy. These constants are fitted to the allocations of schemas, tool lists and regexes.
+/// The rest of the memory of a copy of the parser. These constants are fitted to the allocations of schemas, tool lists
+/// and regexes.
 const LEAST_BYTES: usize = 24 << 10;
 const BYTES_PER_LEXEME: usize = 256;
 const BYTES_PER_REGEX_NODE: usize = 64;
