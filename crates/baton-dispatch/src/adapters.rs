@@ -132,7 +132,8 @@ impl Adapters {
 
         let busy = self.jobs.len() as f64;
         let slots = f64::from(self.slots);
-        // Each adapter beyond the slots waits until the streams of another have all ended.
+        // If more adapters are in use than there are slots, each extra one must wait until the streams of another have
+        // all ended.
         let turns = if residence == Some(&Residence::Device) { 0.0 } else { (busy + 1.0 - slots).max(0.0) };
         let slot_wait = turns * stream_seconds / 2.0;
         // The fuller the slots, the likelier that another adapter will wait for this one. All of the adapter's

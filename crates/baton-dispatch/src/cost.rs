@@ -17,8 +17,8 @@ use crate::reuse::{CopyCost, CopyPlan, FetchSource};
 
 /// The smallest share of a step that an engine leaves to prefill, however much it has to decode.
 const LEAST_PREFILL_SHARE: f64 = 0.25;
-/// The weight of a request's time to first token rises by 1 for each so many readings of the weights that its prefill
-/// lasts.
+/// A prefill that lasts this many times as long as reading the model's weights counts its time to first token double.
+/// The factor grows in proportion to the prefill's length.
 const READS_OF_A_LONG_PREFILL: f64 = 24.0;
 
 /// What the cost needs to know of a request and of its fleet. It is the same for every worker.
@@ -223,7 +223,8 @@ impl LoadSummary {
         // line up for the quietest worker, which is no longer quiet when their turn comes.
         let usual = if worker.hands_off { demand.streams.mean_on_prefillers } else { demand.streams.mean };
         let neighbours = if ready { self.running.min(usual) } else { usual };
-        // A decode worker is kept free for streams, so even an idle one is taken to have one.
+        // A decode worker is meant to stay free for streams, so prefill there is charged for delaying at least one,
+        // even while it is idle.
         let streams_delayed = if worker.role == Role::Decode { neighbours.max(1.0) } else { neighbours };
         let delayed = streams_delayed + demand.mean_queued;
 
@@ -251,7 +252,8 @@ impl LoadSummary {
         let slowdown = delayed * claim.prefill_seconds
             + demand.output_tokens
                 * (beside_output * own_step + self.expert_slowdown(beside_output, sequences));
-        // A fetched page is a second copy. It pushes out another, which would have been hit as often as any.
+        // A fetched page is a second copy in the fleet, and evicts some other page. That one would have been hit at the
+        // fleet's usual rate.
         let crowding = match copy.reuse.peer {
             0 => 0.0,
             fetched => {
@@ -259,7 +261,8 @@ impl LoadSummary {
                 demand.hit_rate * delayed * saved
             }
         };
-        // The longest prompts make the tail of the times to the first token, so on a busy fleet theirs count for more.
+        // The longest prompts set the high percentiles of TTFT, so on a busy fleet their time to the first token counts
+        // for more.
         let length = claim.prefill_seconds / (READS_OF_A_LONG_PREFILL * cost.all_weights_seconds());
         let urgency = 1.0 + length.min(demand.streams.mean);
         Estimate {

@@ -89,7 +89,7 @@ pub(crate) struct PlacedJob {
 /// After this many prefetches, a move goes ahead without another.
 const MOST_PREFETCHES: u32 = 3;
 
-/// How far the move of a running job has come.
+/// The progress of a running job's move to another worker.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Move {
     /// The id of the prefetch that the move waits for. The request is not in the queue meanwhile.

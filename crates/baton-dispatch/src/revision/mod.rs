@@ -156,6 +156,7 @@ impl RevisionState {
         self.index.add_worker(id.number, &spec.paging(), spec.slowest_tier());
         let peer_group = match self.workers().find(|other| spec.is_peer_of(&other.details.spec)) {
             Some(peer) => peer.peer_group,
+            // A worker that cannot share pages is not even its own peer, and gets no group.
             None => spec.is_peer_of(&spec).then_some(PeerGroup(serial)),
         };
         self.workers[number] = Some(Worker::new(id, spec, peer_group));

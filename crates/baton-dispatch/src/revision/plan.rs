@@ -1,8 +1,8 @@
 //! Placement: which waiting requests start now, and where.
 //!
-//! A plan goes through the queue in order and finds each request's cheapest worker. If that worker is busy, the
-//! request is *held back*: it stays in the queue, and the plan counts it against the worker, so that the requests
-//! behind it look elsewhere. That binds nothing, as the next plan starts afresh.
+//! A plan goes through the queue in order and finds each request's cheapest worker. If that worker is busy, the request
+//! is *held back*: it stays in the queue, and the plan counts it against the worker, so that the requests behind it
+//! look elsewhere. The request is not tied to that worker, as the next plan starts afresh.
 
 use std::time::Duration;
 
@@ -192,7 +192,8 @@ impl RevisionState {
             return None;
         }
         let source = self.worker_at(placement.worker_number)?.fetch_source(entry.search.as_ref()?)?;
-        // A source counts the output of all choices together, and a worker asks about one.
+        // `source.tokens` may count the output of all choices together, but the peer's tokens are those of one
+        // sequence. So the output is divided among the choices.
         let output =
             entry.request.resumed_tokens.saturating_add(entry.output_tokens) / entry.request.sequences.max(1);
         let tokens = source.tokens.min(entry.request.prompt_tokens.saturating_add(output));

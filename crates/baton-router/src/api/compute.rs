@@ -99,8 +99,8 @@ impl Api {
         let computing = tokio::task::spawn_blocking(move || {
             let _permits = permits;
             let output = work();
-            // The permits are still held here. The next work may run on a thread with another allocator
-            // arena, and could not reuse this memory.
+            // The memory is released before the permits are. The next work may run on a thread with another allocator
+            // arena, which could not reuse it.
             if bytes > RELEASE_AFTER_BYTES {
                 baton_edge::release_free_memory();
             }

@@ -125,7 +125,8 @@ impl RequestContext {
     pub(super) fn submission(&self, job: Job, backlog: usize) -> Submission {
         let card = &self.model.card;
         let mut request = Request::new(&job, &card.revision, self.model.page_tokens);
-        // This version tells the worker that the input has its closing token, which earlier routers left out.
+        // This link version tells the worker that the input ends in the tokenizer's closing token. Routers of earlier
+        // releases leave that token out.
         if matches!(job.task, Task::Embed(_)) && (card.embedding.is_some() || card.is_encoder) {
             request.link_version = Version::ENCODERS.0;
         }

@@ -127,8 +127,8 @@ impl Api {
         Ok(Outputs { vectors, prompt_tokens: prompt_tokens as u32 })
     }
 
-    /// Runs the jobs, a window at a time. If a quota or a full queue admits only some, the rest are submitted
-    /// as those end.
+    /// Runs the jobs, with a limited number in the fleet at a time. If a quota or a full queue admits only some, the
+    /// rest are submitted as those end.
     async fn run_all(
         &self,
         model: &ServedModel,

@@ -90,7 +90,7 @@ impl Api {
     }
 }
 
-/// Adds the log-probs of the tokens that `run` has in common with the resumed `generation`.
+/// Adds the log-probs of the tokens that the job of `handle` has in common with the resumed `generation`.
 async fn add_replayed(mut handle: JobHandle, generation: &Generation, renderer: &mut Renderer) -> Result<()> {
     let mut awaited: Vec<&[TokenId]> =
         generation.choices.iter().map(|received| received.as_deref().unwrap_or_default()).collect();

@@ -124,7 +124,8 @@ fn too_large(limit: &str) -> Failure {
         .with_status(StatusCode::PAYLOAD_TOO_LARGE)
 }
 
-/// The upload's charge ends with this, as the wait for a thread has its own.
+/// Reads the whole body. That ends the body's own charge on the account, and `Api::compute` charges for the bytes from
+/// then on.
 async fn body_of(request: Request, max_bytes: usize) -> Result<Vec<u8>> {
     let too_large = || too_large(&format!("{max_bytes} bytes"));
     let length = request.headers().get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());

@@ -94,6 +94,7 @@ fn dry(fields: &mut Fields) -> Result<Option<v1::Dry>> {
         base: fields.take("dry_base")?,
         allowed_length: fields.take("dry_allowed_length")?,
         sequence_breakers: match fields.take::<Vec<String>>("dry_sequence_breakers")? {
+            // In gRPC an empty list means the default breakers, and `[""]` means none.
             Some(none) if none.is_empty() => vec![String::new()],
             breakers => breakers.unwrap_or_default(),
         },

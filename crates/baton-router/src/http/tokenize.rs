@@ -47,6 +47,7 @@ pub(super) async fn respond(
         false => Json::Value(Value::Null),
     };
     let tokens = tokens.into_iter().map(move |token| {
+        // The closure owns the charge, so the memory stays counted while the reply is written.
         let _kept = &charge;
         Json::Value(token.into())
     });

@@ -20,7 +20,7 @@ const RELEASE_EVERY: Duration = Duration::from_millis(250);
 #[derive(Clone)]
 pub(crate) struct Budget(Arc<Mutex<Ledger>>);
 
-/// Sizes are signed, since two threads may book the changes of one charge out of order.
+/// Sizes are signed, since two threads may record the changes of one charge out of order.
 struct Ledger {
     limit: isize,
     total: isize,

@@ -79,7 +79,7 @@ pub(crate) fn summary(status: &Status) -> Option<ErrorSummary> {
     }
     let kind = match status.code() {
         Code::OutOfRange => InvalidKind::TooLarge,
-        // tonic gives an unknown method no message. With one, the request is compressed in an unknown way.
+        // tonic uses this code for an unknown method, with no message, and for an unknown compression, with one.
         Code::Unimplemented if status.message().is_empty() => InvalidKind::UnknownRoute,
         Code::Unimplemented | Code::Internal => InvalidKind::Undecodable,
         _ => return None,

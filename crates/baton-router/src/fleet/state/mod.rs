@@ -280,7 +280,7 @@ impl FleetState {
 
     pub(super) fn publish_catalog(&mut self, now: Instant) {
         self.publisher.publish(now, &self.workers, &mut self.registry);
-        // In a new catalog no revision is marked full, so the marks are due at once.
+        // A new catalog marks no revision as full, so that must be worked out again at once.
         self.next_spill = now;
         self.mark_retired(now);
     }

@@ -122,6 +122,7 @@ impl ResponseBuilder {
         let charge = self.charge;
         let count = items.len();
         let items = items.into_iter().enumerate().map(move |(index, item)| {
+            // The closure owns the charge, so the memory stays counted while the reply is written.
             let _kept = &charge;
             item.json(if index + 1 == count { last_status } else { "completed" })
         });

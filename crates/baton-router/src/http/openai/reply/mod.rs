@@ -118,6 +118,7 @@ pub(super) async fn whole<D: ChoiceFormat>(
         choices.extend(reply.choices.into_iter().map(|choice| (choice, about.clone())));
     }
     let choices = choices.into_iter().enumerate().map(move |(index, (choice, about))| {
+        // The closure owns the charge, so the memory stays counted while the reply is written.
         let _kept = &charge;
         let CompletedChoice { mut choice, logprobs } = choice;
         let finished = choice.finished.take();
