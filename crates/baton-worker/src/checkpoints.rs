@@ -29,7 +29,7 @@ pub(crate) struct Candidate {
 pub(crate) struct CheckpointReader {
     settings: Arc<ModelSettings>,
     allowed: Arc<AllowedSources>,
-    /// Each read's number is its owner, so the pool's limit for one owner never applies.
+    /// Each read has an owner of its own, its serial number, so the limit on one owner's threads never applies.
     pool: FairThreadPool<u64>,
     reads: u64,
 }

@@ -75,12 +75,12 @@ impl Links {
         }
     }
 
-    /// Whether some router may still bring a stream back.
+    /// Whether some router may still send a job back that it has moved off this worker, and so needs the old weights.
     pub(super) fn any_holds_switch(&self) -> bool {
         self.0.values().any(|link| link.holds_switch == Some(true))
     }
 
-    /// Whether some router has never said if it holds a switch back, and so might bring a stream back unannounced.
+    /// Whether some router has never said if it holds a switch back, and so might send a job back unannounced.
     pub(super) fn any_hold_is_unknown(&self) -> bool {
         self.0.values().any(|link| link.holds_switch.is_none())
     }

@@ -76,7 +76,8 @@ pub(crate) enum Event {
     Adapter(AdapterEvent),
     Decoded(Decoded),
     Switch(SwitchEvent),
-    /// A router says whether it may still bring a stream back, in which case the weights must not be switched yet.
+    /// A router says whether it may still send a job back to this worker, in which case the weights must not be
+    /// switched yet.
     HoldSwitch {
         link: u64,
         holds: bool,

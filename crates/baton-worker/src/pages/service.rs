@@ -104,13 +104,13 @@ async fn read_all_tiers(
     let Transfers { tiers, pool, .. } = transfers;
     if let Some(host) = &tiers.host {
         let rest = send_from(host, names.clone(), &mut sender).await?;
-        // The peer now has a copy of these pages, so the host tier evicts its own first.
+        // The peer now has these pages, so they become the first that the host tier evicts.
         host.demote(std::mem::replace(&mut names, rest));
     }
     let Some(disk) = tiers.disk.as_ref().filter(|disk| names.iter().any(|&name| disk.holds(name))) else {
         return send_from(pool, names, &mut sender).await.map(drop);
     };
-    // Each batch that is asked of the pool waits for a step, so it is asked only for what it has.
+    // Each batch that is read from the KV pool waits for a step to end, so first find out which of the pages it has.
     let in_pool = pool.find(names.clone()).await.unwrap_or_default();
     let (in_pool, others): (Vec<_>, Vec<_>) =
         names.into_iter().zip(in_pool).partition(|&(_, is_held)| is_held);

@@ -31,7 +31,8 @@ impl<'a> WantedPages<'a> {
 
     /// What to ask the peer about. The first page of a snapshot stands for all of it.
     pub(super) fn to_ask_about(self, is_local: impl Fn(PageName) -> bool) -> Vec<PageName> {
-        // Computing a recurrent model's last page is quicker than copying the snapshot after it.
+        // If a recurrent model lacks only its last page, nothing is fetched: computing that page is quicker than
+        // copying the snapshot after it.
         let computed_pages = usize::from(self.paging.has_state());
         let mut names = Vec::new();
         for (chain, hashes) in self.chains().zip(self.chains) {

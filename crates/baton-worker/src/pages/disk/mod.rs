@@ -189,7 +189,7 @@ impl State {
         self.queued.of_kind(self.index.is_of_snapshot(name))
     }
 
-    /// False once every write has failed.
+    /// False once failed writes have taken every slot out of use.
     fn has_slots(&self) -> bool {
         self.index.len() + self.free_slots.len() > 0 || self.used_slots < self.max_slots
     }

@@ -34,7 +34,7 @@ fn measure(device: Device, base: &Checkpoint, ranks: usize) -> Outcome<AdapterSp
     let length = (program.context / 8).clamp(1, 64);
     let workload = Workload { prompts: vec![length; STREAMS], steps: length };
     let targets = program.adapter_targets();
-    // Real adapters seldom change experts, so these skip them. An expert is known by its several rows for a token.
+    // Real adapters seldom change experts, so these skip them. Only an expert's output has several rows per token.
     let rank_of =
         |place: usize| if program[targets[place].target.output].rows_per_token == 1 { LORA_RANK } else { 0 };
     let adapter = Arc::new(Adapter::random(program, 1, rank_of));

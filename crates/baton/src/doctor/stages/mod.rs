@@ -41,7 +41,7 @@ impl Stage {
     ///
     /// Each stage's own `run` returns `None` if it had to stop early, after logging why.
     pub(super) fn run(self, args: &Args, first: &TestModel, log: &mut Log<'_>) {
-        // A wait for a card times out before its check does, since its error says more than a killed process.
+        // A stuck card must time out before the check does, since the card's error says more than a killed process.
         let device = Device::new(args.device, args.check_timeout() / 4);
         let ranks = args.tensor_parallel.get();
         if self == Self::Libraries {
