@@ -10,7 +10,7 @@ use serde_json::Value;
 use crate::deserialize_whole;
 
 /// The weights of a smaller model stay in a processor's caches, so its rates say nothing of other models.
-const FEWEST_TELLING_BYTES: f64 = 64e6;
+const MIN_REPRESENTATIVE_BYTES: f64 = 64e6;
 
 /// What a worker takes as `--device`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,7 +91,7 @@ impl MeasuredRates {
         let named = found.iter().find(|(model, _)| Some(*model) == wanted);
         let (model, rates) = named.or(largest).context("the stage `steps` has not passed in it")?;
         ensure!(
-            named.is_some() || rates.weight_bytes >= FEWEST_TELLING_BYTES,
+            named.is_some() || rates.weight_bytes >= MIN_REPRESENTATIVE_BYTES,
             "it timed only {model}, which is too small to say how fast another model runs"
         );
         rates.validate()?;

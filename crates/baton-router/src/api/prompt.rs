@@ -90,7 +90,7 @@ impl PromptOptions<'_> {
         let most = match self.truncate_to {
             None => return Ok(prompt),
             Some(0) => return Err(Error::invalid("truncate_prompt_tokens is 0; it must be at least 1")),
-            Some(most) if most >= self.context_limit => self.window(),
+            Some(most) if most >= self.context_limit => self.longest_prompt(),
             Some(most) => most,
         };
         let excess = prompt.tokens.len().saturating_sub(most as usize);
@@ -123,7 +123,7 @@ impl PromptOptions<'_> {
     }
 
     /// The longest prompt that leaves room for the output.
-    fn window(&self) -> u32 {
+    fn longest_prompt(&self) -> u32 {
         let output = self.max_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS);
         // An output as long as the context would leave no room for a prompt, so the prompt gets half.
         self.context_limit - if output < self.context_limit { output } else { self.context_limit / 2 }
@@ -171,7 +171,7 @@ impl PromptOptions<'_> {
             continue_final_message: chat.continue_final_message,
             omit_generation_prompt: chat.omit_generation_prompt,
             context: self.context().or(is_huge.then_some(self.context_limit as usize)),
-            truncate_to: chat.truncate_history.then_some(self.window() as usize),
+            truncate_to: chat.truncate_history.then_some(self.longest_prompt() as usize),
             now: self.clock,
         })
     }

@@ -27,7 +27,7 @@ impl Outgoing {
     }
 
     /// Queues the pieces of a large start. Any other command is returned, to be sent at once.
-    fn sort(&mut self, command: Command) -> Option<Command> {
+    fn defer_if_large(&mut self, command: Command) -> Option<Command> {
         match command {
             Command::Start(mut start) => {
                 let job = start.id;
@@ -55,7 +55,7 @@ impl Stream for Outgoing {
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Option<LinkRequest>> {
         while let Poll::Ready(request) = self.commands.poll_recv(cx) {
             let Some(request) = request else { return Poll::Ready(None) };
-            if let Some(command) = request.command.and_then(|command| self.sort(command)) {
+            if let Some(command) = request.command.and_then(|command| self.defer_if_large(command)) {
                 return Poll::Ready(Some(command.into()));
             }
         }

@@ -115,32 +115,32 @@ impl Charge {
 
     pub(crate) fn add(&self, bytes: usize) {
         let before = self.bytes.fetch_add(bytes, Relaxed);
-        self.book(before, before + bytes);
+        self.record_change(before, before + bytes);
     }
 
     pub(crate) fn subtract(&self, bytes: usize) {
         let before = self.bytes.fetch_sub(bytes, Relaxed);
-        self.book(before, before - bytes);
+        self.record_change(before, before - bytes);
     }
 
     pub(crate) fn set(&self, bytes: usize) {
-        self.book(self.bytes.swap(bytes, Relaxed), bytes);
+        self.record_change(self.bytes.swap(bytes, Relaxed), bytes);
     }
 
     /// Raises the charge to at least `bytes`, for a buffer that grows and never shrinks.
     pub(crate) fn raise_to(&self, bytes: usize) {
         let before = self.bytes.fetch_max(bytes, Relaxed);
-        self.book(before, before.max(bytes));
+        self.record_change(before, before.max(bytes));
     }
 
-    fn book(&self, before: usize, after: usize) {
+    fn record_change(&self, before: usize, after: usize) {
         let blocks = (after / BLOCK_BYTES) as isize - (before / BLOCK_BYTES) as isize;
         if blocks != 0 {
             let Inner { budget, id, status, .. } = &*self.account.0;
             if self.is_job {
                 status.job_bytes.fetch_max(after, Relaxed);
             }
-            budget.book(*id, blocks * BLOCK_BYTES as isize);
+            budget.record_change(*id, blocks * BLOCK_BYTES as isize);
         }
     }
 }

@@ -60,7 +60,7 @@ impl Budget {
         let id = ledger.next_id;
         ledger.next_id += 1;
         ledger.entries.insert(id, Entry { bytes: 0, status });
-        ledger.book(id, CALL_BYTES);
+        ledger.record_change(id, CALL_BYTES);
         id
     }
 
@@ -75,8 +75,8 @@ impl Budget {
         }
     }
 
-    pub(super) fn book(&self, id: u64, change: isize) {
-        self.ledger().book(id, change);
+    pub(super) fn record_change(&self, id: u64, change: isize) {
+        self.ledger().record_change(id, change);
     }
 
     pub(super) fn close(&self, id: u64) {
@@ -89,7 +89,7 @@ impl Budget {
 }
 
 impl Ledger {
-    fn book(&mut self, id: u64, change: isize) {
+    fn record_change(&mut self, id: u64, change: isize) {
         let Some(entry) = self.entries.get_mut(&id) else { return };
         entry.bytes += change;
         let is_too_large = entry.bytes > self.request_limit();

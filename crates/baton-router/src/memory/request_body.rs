@@ -126,7 +126,7 @@ impl RequestBody {
         is_end && self.buffer.bytes() > QUICK_TO_DECODE_BYTES
     }
 
-    fn may_rest(&self) -> bool {
+    fn may_be_silent(&self) -> bool {
         matches!(&self.framing, Framing::Grpc { messages, is_stream: true } if !messages.is_inside_one())
     }
 }
@@ -156,7 +156,7 @@ impl HttpBody for RequestBody {
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        if !self.may_rest() {
+        if !self.may_be_silent() {
             ready!(self.silence.get_or_insert_with(|| Box::pin(sleep(SILENCE))).as_mut().poll(cx));
             let message =
                 format!("the request is unfinished, and none of it came for {SILENCE:?}; send it again");

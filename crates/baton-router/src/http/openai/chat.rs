@@ -7,7 +7,7 @@ use baton_proto::v1;
 use serde_json::{Value, json};
 
 use super::reply::{self, ChoiceFormat};
-use super::request::{self, Delivery};
+use super::request::{self, ReplyOptions};
 use crate::api::Logprobs;
 use crate::http::content::{self, Part, Turn};
 use crate::http::conversation::{self, TemplateHints};
@@ -18,12 +18,12 @@ use crate::protocol::http::Result;
 
 pub(in crate::http) struct ParsedRequest {
     request: v1::GenerateRequest,
-    delivery: Delivery,
+    reply_options: ReplyOptions,
 }
 
 pub(in crate::http) async fn respond(mut route: RouteContext, parsed: ParsedRequest) -> Result<Response> {
-    route.call.has_several_requests = parsed.delivery.prompt_logprobs.is_some();
-    reply::generate(&route, vec![parsed.request], parsed.delivery, Chat::default()).await
+    route.call.has_several_requests = parsed.reply_options.prompt_logprobs.is_some();
+    reply::generate(&route, vec![parsed.request], parsed.reply_options, Chat::default()).await
 }
 
 pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
@@ -32,7 +32,7 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     if fields.take::<Vec<String>>("modalities")?.is_some_and(|kinds| kinds != ["text"]) {
         return Err(fields.error_at("modalities", "must be [\"text\"]"));
     }
-    let (shared, delivery) = request::translate(fields)?;
+    let (shared, reply_options) = request::translate(fields)?;
     let request = v1::GenerateRequest {
         messages: messages(fields)?,
         chat: Some(options(fields)?),
@@ -40,7 +40,7 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
         top_logprobs: fields.take_or_default("top_logprobs")?,
         ..shared
     };
-    Ok(ParsedRequest { request, delivery })
+    Ok(ParsedRequest { request, reply_options })
 }
 
 pub(in crate::http) fn messages(fields: &mut Fields) -> Result<Vec<v1::Message>> {
@@ -135,7 +135,7 @@ impl ChoiceFormat for Chat {
         let content = Some(text).filter(|text| !text.is_empty() || tool_calls.is_empty());
         let mut message = json!({ "role": "assistant", "content": content, "refusal": null });
         let call = |v1::ToolCall { id, name, arguments }| whole_call(&id, &name, &arguments);
-        add_thought_and_calls(&mut message, reasoning, tool_calls.into_iter().map(call).collect());
+        add_reasoning_and_calls(&mut message, reasoning, tool_calls.into_iter().map(call).collect());
         Object::new(json!({ "message": message })).with("logprobs", logprobs_json(logprobs))
     }
 
@@ -153,7 +153,7 @@ impl ChoiceFormat for Chat {
             call["index"] = index.into();
             call
         };
-        add_thought_and_calls(&mut delta, reasoning, tool_calls.into_iter().map(call).collect());
+        add_reasoning_and_calls(&mut delta, reasoning, tool_calls.into_iter().map(call).collect());
         Object::new(json!({ "delta": delta })).with("logprobs", logprobs_json(logprobs.into()))
     }
 }
@@ -162,7 +162,7 @@ fn whole_call(id: &str, name: &str, arguments: &str) -> Value {
     json!({ "id": id, "type": "function", "function": { "name": name, "arguments": arguments } })
 }
 
-fn add_thought_and_calls(message: &mut Value, reasoning: String, calls: Vec<Value>) {
+fn add_reasoning_and_calls(message: &mut Value, reasoning: String, calls: Vec<Value>) {
     if !reasoning.is_empty() {
         message["reasoning_content"] = reasoning.into();
     }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::columns::{self, COLUMNS};
 use super::echo::{self, Echo, Scores};
 use super::reply::{self, ChoiceFormat};
-use super::request::{self, Delivery};
+use super::request::{self, ReplyOptions};
 use crate::api::{Call, Completed, CompletedChoice, Logprobs};
 use crate::http::fields::Fields;
 use crate::http::json::{Json, Object};
@@ -25,14 +25,14 @@ const DEFAULT_MAX_TOKENS: u32 = 16;
 pub(in crate::http) struct ParsedRequest {
     /// One for each prompt.
     requests: Vec<v1::GenerateRequest>,
-    delivery: Delivery,
+    reply_options: ReplyOptions,
     echo: bool,
 }
 
 pub(in crate::http) async fn respond(mut route: RouteContext, parsed: ParsedRequest) -> Result<Response> {
-    let ParsedRequest { requests, delivery, echo } = parsed;
+    let ParsedRequest { requests, reply_options, echo } = parsed;
     route.call.prompts = requests.len();
-    let scores_prompts = (echo && requests[0].logprobs) || delivery.prompt_logprobs.is_some();
+    let scores_prompts = (echo && requests[0].logprobs) || reply_options.prompt_logprobs.is_some();
     route.call.has_several_requests = requests.len() > 1 || scores_prompts;
     let mut echoes = Vec::new();
     if echo {
@@ -43,7 +43,7 @@ pub(in crate::http) async fn respond(mut route: RouteContext, parsed: ParsedRequ
     let n = requests[0].n() as usize;
     let max_tokens = requests[0].max_tokens();
     if !echo || max_tokens > 0 {
-        return reply::generate(&route, requests, delivery, Text { echoes, n, offsets: HashMap::new() })
+        return reply::generate(&route, requests, reply_options, Text { echoes, n, offsets: HashMap::new() })
             .await;
     }
 
@@ -69,12 +69,12 @@ pub(in crate::http) async fn respond(mut route: RouteContext, parsed: ParsedRequ
         scoring: echo::scoring(request),
         charge: route.call.account.charge(0).into(),
     };
-    reply::whole(&route, replies, delivery, Text { echoes, n, offsets: HashMap::new() }).await
+    reply::whole(&route, replies, reply_options, Text { echoes, n, offsets: HashMap::new() }).await
 }
 
 pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     fields.names.rename("top_logprobs", "logprobs");
-    let (mut shared, delivery) = request::translate(fields)?;
+    let (mut shared, reply_options) = request::translate(fields)?;
     let echo = fields.take_or_default("echo")?;
     let n = *shared.n.get_or_insert(1);
     let logprobs = fields.take::<u32>("logprobs")?;
@@ -83,10 +83,10 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     shared.best_of = fields.take("best_of")?.filter(|&best_of| best_of != n);
     shared.omit_bos = fields.take("add_special_tokens")? == Some(false);
     let max_tokens = *shared.max_tokens.get_or_insert(DEFAULT_MAX_TOKENS.max(shared.min_tokens));
-    if max_tokens == 0 && delivery.is_streamed {
+    if max_tokens == 0 && reply_options.is_streamed {
         return Err(fields.error_at("max_tokens", "is 0, so there is nothing to stream"));
     }
-    if shared.best_of.is_some() && delivery.is_streamed {
+    if shared.best_of.is_some() && reply_options.is_streamed {
         return Err(
             fields.error_at("best_of", "is set, but a stream cannot wait to learn which choices are best")
         );
@@ -122,7 +122,7 @@ pub(in crate::http) fn translate(fields: &mut Fields) -> Result<ParsedRequest> {
     let of_text = |text| v1::GenerateRequest { prompt: Some(text), ..shared.clone() };
     let of_ids = |prompt_token_ids| v1::GenerateRequest { prompt_token_ids, ..shared.clone() };
     let requests = texts.into_iter().map(of_text).chain(ids.into_iter().map(of_ids)).collect();
-    Ok(ParsedRequest { requests, delivery, echo })
+    Ok(ParsedRequest { requests, reply_options, echo })
 }
 
 struct Text {

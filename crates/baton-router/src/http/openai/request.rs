@@ -10,7 +10,7 @@ use crate::protocol::http::Result;
 
 /// How the caller takes the reply.
 #[derive(Clone, Copy)]
-pub(super) struct Delivery {
+pub(super) struct ReplyOptions {
     pub(super) is_streamed: bool,
     /// Whether a stream ends with a chunk that holds the usage.
     pub(super) with_usage: bool,
@@ -20,9 +20,9 @@ pub(super) struct Delivery {
 }
 
 /// Reads the shared fields into a request that has no input yet.
-pub(super) fn translate(fields: &mut Fields) -> Result<(v1::GenerateRequest, Delivery)> {
+pub(super) fn translate(fields: &mut Fields) -> Result<(v1::GenerateRequest, ReplyOptions)> {
     fields.ignore(&settings::IGNORED_OPENAI_FIELDS);
-    let delivery = delivery(fields)?;
+    let reply_options = reply_options(fields)?;
     let older = fields.take("max_tokens")?;
     let newer = fields.take("max_completion_tokens")?;
     if newer.is_some() {
@@ -34,14 +34,14 @@ pub(super) fn translate(fields: &mut Fields) -> Result<(v1::GenerateRequest, Del
         stop: fields.one_or_many("stop")?,
         n: fields.take("n")?,
         constraint: constraint::read(fields, format)?,
-        return_prompt_token_ids: delivery.with_token_ids || delivery.prompt_logprobs.is_some(),
+        return_prompt_token_ids: reply_options.with_token_ids || reply_options.prompt_logprobs.is_some(),
         processed_logprobs: settings::processes_logprobs(fields)?,
         ..settings::request(fields)?
     };
-    Ok((request, delivery))
+    Ok((request, reply_options))
 }
 
-fn delivery(fields: &mut Fields) -> Result<Delivery> {
+fn reply_options(fields: &mut Fields) -> Result<ReplyOptions> {
     let is_streamed = fields.take_or_default("stream")?;
     let prompt_logprobs = fields.take::<u32>("prompt_logprobs")?;
     if let Some(count) = prompt_logprobs.filter(|&count| count > MAX_TOP_LOGPROBS) {
@@ -53,7 +53,7 @@ fn delivery(fields: &mut Fields) -> Result<Delivery> {
         return Err(fields
             .error_at("prompt_logprobs", "is set, but a stream has no place for them; leave stream out"));
     }
-    Ok(Delivery {
+    Ok(ReplyOptions {
         is_streamed,
         with_usage: fields.object("stream_options")?.take_or_default("include_usage")?,
         with_token_ids: fields.take_or_default("return_token_ids")?,

@@ -14,17 +14,17 @@ use crate::protocol::http::Failure;
 pub(super) struct Events {
     response: ResponseBuilder,
     blocks: Blocks,
-    sequence: Sequence,
+    queue: EventQueue,
 }
 
 /// Numbers events, and keeps them until they are sent.
 #[derive(Default)]
-struct Sequence {
+struct EventQueue {
     next: u64,
     unsent: Vec<Json>,
 }
 
-impl Sequence {
+impl EventQueue {
     fn add(&mut self, name: &'static str, mut event: Object) {
         event.fields["type"] = name.into();
         event.fields["sequence_number"] = self.next.into();
@@ -43,7 +43,7 @@ impl Sequence {
 
 impl Events {
     pub(super) fn new(response: ResponseBuilder) -> Self {
-        Self { response, blocks: Blocks::default(), sequence: Sequence::default() }
+        Self { response, blocks: Blocks::default(), queue: EventQueue::default() }
     }
 
     fn apply(&mut self, change: Change) {
@@ -54,7 +54,7 @@ impl Events {
             Change::Close => {}
         }
         let Some((item, earlier)) = self.response.items.split_last() else { return };
-        let events = &mut self.sequence;
+        let events = &mut self.queue;
         let is_call = matches!(item.kind, Kind::Call { .. });
         let whole_item =
             |status| Object::new(json!({ "output_index": earlier.len() })).with("item", item.json(status));
@@ -112,8 +112,8 @@ impl EventWriter for Events {
         match event {
             Event::Started(started) => {
                 self.response.start(&started);
-                self.sequence.add_response("response.created", self.response.in_progress());
-                self.sequence.add_response("response.in_progress", self.response.in_progress());
+                self.queue.add_response("response.created", self.response.in_progress());
+                self.queue.add_response("response.in_progress", self.response.in_progress());
             }
             Event::Delta(mut delta) => {
                 self.response.add_logprobs(take(&mut delta.logprobs).into());
@@ -128,7 +128,7 @@ impl EventWriter for Events {
         for change in changes {
             self.apply(change);
         }
-        self.sequence.send()
+        self.queue.send()
     }
 
     fn ending(mut self) -> Json {
@@ -137,12 +137,12 @@ impl EventWriter for Events {
         } else {
             "response.incomplete"
         };
-        self.sequence.add_response(name, self.response.into_json(None));
-        self.sequence.send()
+        self.queue.add_response(name, self.response.into_json(None));
+        self.queue.send()
     }
 
     fn failure(mut self, failure: Failure) -> Json {
-        self.sequence.add_response("response.failed", self.response.into_json(Some(&failure)));
-        self.sequence.send()
+        self.queue.add_response("response.failed", self.response.into_json(Some(&failure)));
+        self.queue.send()
     }
 }

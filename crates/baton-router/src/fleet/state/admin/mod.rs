@@ -21,7 +21,7 @@ use catch_up::LatestUpdate;
 use holds::SwitchHolds;
 use switch::Switch;
 pub(in crate::fleet) use update::UpdateEvent;
-use update::{ProgressSender, Update};
+use update::{ProgressSender, WeightsUpdate};
 
 pub(in crate::fleet) enum AdminOrder {
     AddAdapter(AddAdapterRequest, oneshot::Sender<Result<AddAdapterResponse>>),
@@ -35,7 +35,7 @@ pub(super) struct Admin {
     additions: Vec<Addition>,
     registrations: Vec<Registration>,
     /// At most one for each model.
-    updates: Vec<Update>,
+    updates: Vec<WeightsUpdate>,
     /// The switches that this router has asked for, in an update or for a late worker.
     switches: BTreeMap<SocketAddr, Switch>,
     /// The latest update of each model, by the model's name.

@@ -22,17 +22,17 @@ pub(in crate::fleet) enum UpdateEvent {
 /// Closed when the caller cancels the update.
 pub(in crate::fleet) type ProgressSender = mpsc::UnboundedSender<UpdateEvent>;
 
-pub(super) struct Update {
+pub(super) struct WeightsUpdate {
     pub(super) model: String,
     unix_micros: u64,
     stage: Stage,
     /// The worker whose switch the update is waiting for.
-    step: Option<Step>,
+    step: Option<UpdateStep>,
     progress: ProgressSender,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Step {
+struct UpdateStep {
     /// Steps sort by these fields. A draining worker comes last, since it may be about to exit.
     is_draining: bool,
     /// False if the worker already has the revision. It then only records the update's timestamp, which makes
@@ -66,7 +66,7 @@ impl FleetState {
         });
         match checked {
             Ok((model, stage)) => {
-                self.admin.updates.push(Update { model, unix_micros, stage, step: None, progress })
+                self.admin.updates.push(WeightsUpdate { model, unix_micros, stage, step: None, progress })
             }
             Err(error) => {
                 progress.send(UpdateEvent::Ended(Err(error))).ok();
@@ -86,7 +86,7 @@ impl FleetState {
 
     /// Passes the outcome of a switch to the update that asked for it, if any did.
     pub(super) fn report_switch(&mut self, address: SocketAddr, outcome: Result<()>) {
-        let has_asked = |update: &mut Update| update.step.is_some_and(|step| step.address == address);
+        let has_asked = |update: &mut WeightsUpdate| update.step.is_some_and(|step| step.address == address);
         let Some(mut update) = self.admin.updates.extract_if(.., has_asked).next() else { return };
         if let Err(error) = outcome {
             let UpdateWeightsResponse { updated_workers, total_workers, .. } = self.progress_of(&update);
@@ -113,7 +113,7 @@ impl FleetState {
     }
 
     /// Takes the update's next step. Returns whether every worker has the new revision.
-    fn advance_update(&mut self, now: Instant, update: &mut Update) -> Result<bool> {
+    fn advance_update(&mut self, now: Instant, update: &mut WeightsUpdate) -> Result<bool> {
         if let Stage::Checking(source_check) = &mut update.stage {
             let Some(answers) = source_check.advance(&mut self.workers) else { return Ok(false) };
             let latest = self.admin.latest_checkpoint(&update.model).map_or(0, |latest| latest.stamp);
@@ -137,7 +137,7 @@ impl FleetState {
 
         let steps = self.workers.of_model(model).filter_map(|(id, worker)| {
             let moves = worker.hello.card.revision != checkpoint.revision;
-            let step = Step { is_draining: worker.hello.draining, moves, address: worker.address };
+            let step = UpdateStep { is_draining: worker.hello.draining, moves, address: worker.address };
             (moves || worker.switched_at() < checkpoint.stamp).then_some((step, id))
         });
         if let Some((step, id)) = steps.min() {
@@ -152,7 +152,7 @@ impl FleetState {
         Ok(true)
     }
 
-    fn end_update(&mut self, update: &Update, outcome: Result<()>) {
+    fn end_update(&mut self, update: &WeightsUpdate, outcome: Result<()>) {
         match &outcome {
             Ok(()) => tracing::info!(model = %update.model, "the update is complete"),
             Err(error) => tracing::warn!(model = %update.model, "the update failed: {error}"),
@@ -171,7 +171,7 @@ impl FleetState {
         Err(Error::new(Reason::BadSource, message))
     }
 
-    fn progress_of(&self, update: &Update) -> UpdateWeightsResponse {
+    fn progress_of(&self, update: &WeightsUpdate) -> UpdateWeightsResponse {
         let mut progress = UpdateWeightsResponse::default();
         if let Stage::Switching(checkpoint) = &update.stage {
             progress.revision.clone_from(&checkpoint.revision);

@@ -9,7 +9,7 @@ use baton_proto::v1::generate_response::Event;
 use serde_json::{Value, json};
 
 use super::{
-    ChoiceFormat, Delivery, PromptFields, Usage, envelope, numbered, prompt_token_ids, with_all,
+    ChoiceFormat, PromptFields, ReplyOptions, Usage, envelope, numbered, prompt_token_ids, with_all,
     with_token_ids,
 };
 use crate::api::Call;
@@ -33,13 +33,13 @@ pub(super) struct ChunkWriter<D> {
     usage: Usage,
     charge: Charge,
     log: Arc<CallLog>,
-    delivery: Delivery,
+    reply_options: ReplyOptions,
     format: D,
 }
 
 impl<D: ChoiceFormat> ChunkWriter<D> {
     /// `n` is the number of choices of each prompt.
-    pub(super) fn new(call: &Call, n: usize, delivery: Delivery, format: D) -> Self {
+    pub(super) fn new(call: &Call, n: usize, reply_options: ReplyOptions, format: D) -> Self {
         Self {
             envelope: Value::Null,
             n,
@@ -48,7 +48,7 @@ impl<D: ChoiceFormat> ChunkWriter<D> {
             usage: Usage::default(),
             charge: call.account.charge(0),
             log: Arc::clone(&call.log),
-            delivery,
+            reply_options,
             format,
         }
     }
@@ -57,7 +57,7 @@ impl<D: ChoiceFormat> ChunkWriter<D> {
         if self.envelope.is_null() {
             self.envelope = envelope::<D>(D::CHUNK_OBJECT, started);
         }
-        if self.delivery.with_token_ids {
+        if self.reply_options.with_token_ids {
             self.prompts.insert(prompt, vec![prompt_token_ids(&started.prompt_token_ids, &self.charge)]);
         }
     }
@@ -65,7 +65,7 @@ impl<D: ChoiceFormat> ChunkWriter<D> {
     fn chunk(&mut self, prompt: usize, mut delta: v1::Delta, finished: Option<v1::Finished>) -> Json {
         let index = prompt * self.n + delta.choice as usize;
         let token_ids = take(&mut delta.token_ids);
-        let mut choice = with_token_ids(self.format.piece(index, delta), &token_ids, self.delivery);
+        let mut choice = with_token_ids(self.format.piece(index, delta), &token_ids, self.reply_options);
         let mut chunk = Object::new(self.envelope.clone());
         // Without a usage chunk, the stream's last chunk is one that finishes a choice. An extra chunk with no
         // choices would break clients that read `choices[0]`.
@@ -78,7 +78,7 @@ impl<D: ChoiceFormat> ChunkWriter<D> {
             None => {}
         }
         chunk = chunk.with("choices", Json::list([numbered(choice, index, finished)].into_iter()));
-        if self.delivery.with_usage {
+        if self.reply_options.with_usage {
             chunk = chunk.with("usage", Json::Value(Value::Null));
         }
         sse::data(chunk.into())
@@ -89,7 +89,7 @@ impl<D: ChoiceFormat> EventWriter for ChunkWriter<D> {
     fn event(&mut self, prompt: usize, event: Event) -> Json {
         match event {
             Event::Started(started) => self.start(prompt, &started),
-            Event::Delta(delta) if has_output(&delta) || self.delivery.with_token_ids => {
+            Event::Delta(delta) if has_output(&delta) || self.reply_options.with_token_ids => {
                 return self.chunk(prompt, delta, None);
             }
             Event::Delta(_) => {}
@@ -103,7 +103,7 @@ impl<D: ChoiceFormat> EventWriter for ChunkWriter<D> {
     }
 
     fn ending(mut self) -> Json {
-        if !self.delivery.with_usage {
+        if !self.reply_options.with_usage {
             return Json::raw(DONE);
         }
         self.envelope["choices"] = json!([]);

@@ -12,7 +12,7 @@ use futures::FutureExt;
 use futures::future::try_join_all;
 use serde_json::{Value, json};
 
-use super::request::Delivery;
+use super::request::ReplyOptions;
 use super::{echo, prompt_scores};
 use crate::api::{Call, Completed, CompletedChoice, Logprobs};
 use crate::http::json::{Json, Object, shared};
@@ -42,12 +42,12 @@ pub(super) trait ChoiceFormat: Send + 'static {
 pub(super) async fn generate<D: ChoiceFormat>(
     route: &RouteContext,
     requests: Vec<v1::GenerateRequest>,
-    delivery: Delivery,
+    reply_options: ReplyOptions,
     format: D,
 ) -> Result<Response> {
     let RouteContext { api, call, .. } = route;
-    if delivery.is_streamed {
-        let writer = ChunkWriter::new(call, requests[0].n.unwrap_or(1) as usize, delivery, format);
+    if reply_options.is_streamed {
+        let writer = ChunkWriter::new(call, requests[0].n.unwrap_or(1) as usize, reply_options, format);
         return sse::generate(route, requests, writer).await;
     }
     let scoring = echo::scoring(&requests[0]);
@@ -62,7 +62,7 @@ pub(super) async fn generate<D: ChoiceFormat>(
     let later = requests.map(|request| api.complete(&admitted, request, &charge).boxed());
     let completed = try_join_all([first].into_iter().chain(later).collect::<Vec<_>>()).await?;
     let route = RouteContext { call: admitted, ..route.clone() };
-    whole(&route, Replies { completed, scoring, charge }, delivery, format).await
+    whole(&route, Replies { completed, scoring, charge }, reply_options, format).await
 }
 
 /// The collected generations of a request.
@@ -91,7 +91,7 @@ fn prompt_token_ids(ids: &[u32], charge: &Charge) -> (&'static str, Bytes) {
 pub(super) async fn whole<D: ChoiceFormat>(
     route: &RouteContext,
     Replies { completed, scoring, charge }: Replies,
-    delivery: Delivery,
+    reply_options: ReplyOptions,
     mut format: D,
 ) -> Result<Response> {
     let mut envelope = envelope::<D>(D::OBJECT, &completed[0].started);
@@ -102,8 +102,8 @@ pub(super) async fn whole<D: ChoiceFormat>(
     for reply in completed {
         let mut about = PromptFields::new();
         let ids = reply.started.prompt_token_ids;
-        about.extend(delivery.with_token_ids.then(|| prompt_token_ids(&ids, &charge)));
-        if let Some(top_logprobs) = delivery.prompt_logprobs {
+        about.extend(reply_options.with_token_ids.then(|| prompt_token_ids(&ids, &charge)));
+        if let Some(top_logprobs) = reply_options.prompt_logprobs {
             let request = v1::ScoreRequest { prompt_token_ids: ids, top_logprobs, ..scoring.clone() };
             about.push((
                 "prompt_logprobs",
@@ -124,7 +124,7 @@ pub(super) async fn whole<D: ChoiceFormat>(
         let finished = choice.finished.take();
         let token_ids = take(&mut choice.token_ids);
         let choice = with_all(format.whole(index, choice, logprobs), &about);
-        numbered(with_token_ids(choice, &token_ids, delivery), index, finished)
+        numbered(with_token_ids(choice, &token_ids, reply_options), index, finished)
     });
     usage.write(&mut envelope);
     envelope["timings"] = call.log.timings().json();
@@ -132,8 +132,8 @@ pub(super) async fn whole<D: ChoiceFormat>(
     Ok(Json::from(reply).into_response())
 }
 
-fn with_token_ids(choice: Object, ids: &[u32], delivery: Delivery) -> Object {
-    if delivery.with_token_ids { choice.with("token_ids", Json::Raw(shared(&ids))) } else { choice }
+fn with_token_ids(choice: Object, ids: &[u32], reply_options: ReplyOptions) -> Object {
+    if reply_options.with_token_ids { choice.with("token_ids", Json::Raw(shared(&ids))) } else { choice }
 }
 
 fn envelope<D: ChoiceFormat>(object: &str, started: &v1::Started) -> Value {
