@@ -6,10 +6,13 @@ use std::time::Duration;
 use baton_core::{MaskTask, Priority};
 use baton_engine::{JobKey, MaskRunner};
 
-use crate::thread_pool::{FairThreadPool, thread_count};
+use crate::thread_pool::{FairThreadPool, PoolWidth};
 
 /// Masks that are expected to take more work than this have their own threads, so ordinary masks never wait for them.
 const SLOW_WORK: u64 = 1 << 20;
+
+const ORDINARY_POOL: PoolWidth = PoolWidth { cores_per_thread: 2, min_threads: 2 };
+const SLOW_POOL: PoolWidth = PoolWidth { cores_per_thread: 4, min_threads: 1 };
 
 pub(crate) struct MaskThreads {
     ordinary: FairThreadPool<JobKey>,
@@ -27,8 +30,8 @@ struct Signal {
 impl MaskThreads {
     pub(crate) fn new() -> Self {
         Self {
-            ordinary: FairThreadPool::new("masks", thread_count(2, 2)),
-            slow: FairThreadPool::new("slow-masks", thread_count(4, 1)),
+            ordinary: FairThreadPool::new("masks", ORDINARY_POOL.threads()),
+            slow: FairThreadPool::new("slow-masks", SLOW_POOL.threads()),
             finished: Arc::default(),
         }
     }

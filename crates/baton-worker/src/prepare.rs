@@ -12,7 +12,9 @@ use tokio::sync::oneshot;
 use crate::adapters::Adapters;
 use crate::caller_memory::{CallerMemory, GrammarBytes, Reservation};
 use crate::model::ServedModel;
-use crate::thread_pool::{FairThreadPool, thread_count};
+use crate::thread_pool::{FairThreadPool, PoolWidth};
+
+const POOL_WIDTH: PoolWidth = PoolWidth { cores_per_thread: 4, min_threads: 2 };
 
 /// Below this size, and with no grammar, preparing takes less time than a hop to another thread.
 const FEW_BYTES: usize = 8 << 10;
@@ -99,9 +101,9 @@ impl Preparer {
             model,
             memory,
             adapters,
-            ordinary: FairThreadPool::new("prepare", thread_count(4, 2)),
-            compiling: FairThreadPool::new("compile", thread_count(4, 2)),
-            replaying: FairThreadPool::new("replay", thread_count(4, 2)),
+            ordinary: FairThreadPool::new("prepare", POOL_WIDTH.threads()),
+            compiling: FairThreadPool::new("compile", POOL_WIDTH.threads()),
+            replaying: FairThreadPool::new("replay", POOL_WIDTH.threads()),
         }
     }
 
@@ -235,7 +237,7 @@ mod tests {
         })));
         let gate = Arc::new(RwLock::new(()));
         let _closed = gate.write().unwrap();
-        for _ in 0..thread_count(4, 2) {
+        for _ in 0..POOL_WIDTH.threads() {
             let gate = Arc::clone(&gate);
             preparer.compiling.spawn(spec.priority, spec.cache_root, 1, move || drop(gate.read()));
         }

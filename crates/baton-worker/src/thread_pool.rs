@@ -175,10 +175,18 @@ impl<Owner: Copy + Eq + Hash + Send + 'static> Shared<Owner> {
 }
 
 /// A pool's width: one thread for every `cores_per_thread` of the machine's cores, and at least `min_threads`.
-pub(crate) fn thread_count(cores_per_thread: usize, min_threads: usize) -> usize {
-    const MAX_THREADS: usize = 8;
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    (cores / cores_per_thread).clamp(min_threads, MAX_THREADS)
+#[derive(Clone, Copy)]
+pub(crate) struct PoolWidth {
+    pub(crate) cores_per_thread: usize,
+    pub(crate) min_threads: usize,
+}
+
+impl PoolWidth {
+    pub(crate) fn threads(self) -> usize {
+        const MAX_THREADS: usize = 8;
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        (cores / self.cores_per_thread).clamp(self.min_threads, MAX_THREADS)
+    }
 }
 
 /// Turns a panic in `work` into an error, so that whoever waits for the result gets an answer even if a strange file

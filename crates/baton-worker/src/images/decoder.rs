@@ -11,7 +11,7 @@ use crate::WorkerConfig;
 use crate::caller_memory::CallerMemory;
 use crate::host_memory::memory_share;
 use crate::model::ServedModel;
-use crate::thread_pool::{FairThreadPool, catch_panic, thread_count};
+use crate::thread_pool::{FairThreadPool, PoolWidth, catch_panic};
 
 /// An image that would take more than the worker's memory divided by this is refused, as it could end the worker.
 const IMAGE_MEMORY_DIVISOR: usize = 2;
@@ -42,7 +42,8 @@ impl ImageDecoder {
         let max_image_bytes = memory_share(config, IMAGE_MEMORY_DIVISOR);
         let permits = permits_for(memory.decoding_bytes()).max(1);
         let budget = Budget { free: Semaphore::new(permits as usize), permits, max_image_bytes };
-        Self { pool: FairThreadPool::new("images", thread_count(2, 2)), budget: Arc::new(budget) }
+        let width = PoolWidth { cores_per_thread: 2, min_threads: 2 };
+        Self { pool: FairThreadPool::new("images", width.threads()), budget: Arc::new(budget) }
     }
 
     /// Calls `on_done` on another thread, unless the engine stops waiting before the image has its turn.
