@@ -25,6 +25,16 @@ pub(super) enum Device {
     Cuda(Options),
 }
 
+/// What decides a model's memory, apart from the model itself.
+#[derive(Clone, Copy)]
+pub(super) struct Footprint {
+    /// The ranks that each copy is cut into.
+    pub(super) ranks: usize,
+    /// The size of each copy's KV pool.
+    pub(super) kv_tokens: usize,
+    pub(super) copies: usize,
+}
+
 /// A model on its ranks.
 pub(super) struct Loaded {
     pub(super) executor: ModelExecutor,
@@ -82,14 +92,9 @@ impl Device {
         Ok(())
     }
 
-    /// Fails unless there is memory for `copies` of a model with its pool, each cut into `ranks`.
-    pub(super) fn require_room(
-        self,
-        model: &Checkpoint,
-        ranks: usize,
-        kv_tokens: usize,
-        copies: usize,
-    ) -> Result<()> {
+    /// Fails unless there is memory for every copy of the model and its pool.
+    pub(super) fn require_room(self, model: &Checkpoint, footprint: Footprint) -> Result<()> {
+        let Footprint { ranks, kv_tokens, copies } = footprint;
         let costs = ModelCosts::new(model, ranks)?;
         let rank_bytes = costs.rank_fixed_bytes() + costs.rank_pool_bytes(kv_tokens);
         let free = self.free_bytes()? as u64;

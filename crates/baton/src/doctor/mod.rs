@@ -85,7 +85,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         let mut report = StageReport::start(flag_value(&stage), args.json);
         match args.stage {
             Some(_) => stage.run(args, &model, &mut Log::new(&mut |event| report.add(event))),
-            None => crate::block_on(Some(1), isolation::run(stage, args, &mut report))?,
+            None => crate::on_one_thread(isolation::run(stage, args, &mut report))?,
         }
         reports.push(report.finish());
     }
