@@ -27,30 +27,30 @@ pub(super) struct ParsedText {
 }
 
 #[derive(Default)]
-struct Slot {
+struct CacheEntry {
     text: Weak<TextModel>,
-    /// Set only in slots that are keyed by revision, since it depends on the model's card as well as on the
+    /// Set only in entries that are keyed by revision, since it depends on the model's card as well as on the
     /// files.
     image_preprocessor: Option<ImagePreprocessor>,
 }
 
 /// Holds only weak references, so a tokenizer is freed when its model leaves the fleet's catalog.
 #[derive(Default)]
-pub(super) struct TextCache(Mutex<HashMap<Key, Arc<Mutex<Slot>>>>);
+pub(super) struct TextCache(Mutex<HashMap<Key, Arc<Mutex<CacheEntry>>>>);
 
 impl TextCache {
     /// Returns a revision's parsed files, fetching them if needed. Links that ask at the same time wait for
     /// the first; if its fetch fails, the next one tries.
     pub(super) async fn get(&self, client: &mut Client, card: &ModelCard) -> Result<ParsedText, LinkError> {
-        let slot = self.slot(Key::Revision(card.revision.clone())).await;
-        let mut slot = slot.lock().await;
-        if let Some(text) = slot.text.upgrade() {
-            return Ok(ParsedText { text, image_preprocessor: slot.image_preprocessor.clone() });
+        let entry = self.entry(Key::Revision(card.revision.clone())).await;
+        let mut entry = entry.lock().await;
+        if let Some(text) = entry.text.upgrade() {
+            return Ok(ParsedText { text, image_preprocessor: entry.image_preprocessor.clone() });
         }
         let files = fetch(client, &card.revision).await?;
         let image_preprocessor = card.images.map(|card| ImagePreprocessor::new(&card, &files)).transpose()?;
         let text = self.parse(files).await?;
-        *slot = Slot { text: Arc::downgrade(&text), image_preprocessor: image_preprocessor.clone() };
+        *entry = CacheEntry { text: Arc::downgrade(&text), image_preprocessor: image_preprocessor.clone() };
         Ok(ParsedText { text, image_preprocessor })
     }
 
@@ -61,24 +61,24 @@ impl TextCache {
         for (name, bytes) in &files {
             hasher.update(blake3::hash(name.as_bytes()).as_bytes()).update(blake3::hash(bytes).as_bytes());
         }
-        let slot = self.slot(Key::Contents(hasher.finalize())).await;
-        let mut slot = slot.lock().await;
-        if let Some(text) = slot.text.upgrade() {
+        let entry = self.entry(Key::Contents(hasher.finalize())).await;
+        let mut entry = entry.lock().await;
+        if let Some(text) = entry.text.upgrade() {
             return Ok(text);
         }
         let parsed = tokio::task::spawn_blocking(move || TextModel::new(&files)).await;
         let text = Arc::new(parsed.map_err(|panic| LinkError::Unusable(panic.to_string()))??);
-        slot.text = Arc::downgrade(&text);
+        entry.text = Arc::downgrade(&text);
         Ok(text)
     }
 
-    /// Finds or makes the slot of `key`, and drops the slots of revisions that are gone.
-    async fn slot(&self, key: Key) -> Arc<Mutex<Slot>> {
-        let mut slots = self.0.lock().await;
-        slots.retain(|_, slot| {
-            Arc::get_mut(slot).is_none_or(|unused| unused.get_mut().text.strong_count() > 0)
+    /// Finds or makes the entry of `key`, and drops the entries of revisions that are gone.
+    async fn entry(&self, key: Key) -> Arc<Mutex<CacheEntry>> {
+        let mut entries = self.0.lock().await;
+        entries.retain(|_, entry| {
+            Arc::get_mut(entry).is_none_or(|unused| unused.get_mut().text.strong_count() > 0)
         });
-        Arc::clone(slots.entry(key).or_default())
+        Arc::clone(entries.entry(key).or_default())
     }
 }
 
