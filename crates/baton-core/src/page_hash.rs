@@ -132,7 +132,8 @@ mod tests {
 
     #[test]
     fn an_image_renames_the_pages_from_its_first_token_on() {
-        let (root, tokens) = (PageHash::root("", ""), [TokenId(7); 70]);
+        let root = PageHash::root("", "");
+        let tokens = [TokenId(7); 70];
         let hashes = |file: &[u8], start: u32, first_part: usize| {
             let spans = vec![crate::MediaSpan { start, rows: 1, columns: 2 }];
             let image = Media {

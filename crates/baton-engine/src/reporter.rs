@@ -73,7 +73,8 @@ mod tests {
     #[test]
     fn a_snapshot_is_reported_from_its_last_arrival_to_its_first_loss() {
         let paging = Paging::new(4, &[CacheKind::Full, CacheKind::State { pages: 3 }]);
-        let (mut reporter, hash) = (PageReporter::new(&paging), PageHash([7; 16]));
+        let mut reporter = PageReporter::new(&paging);
+        let hash = PageHash([7; 16]);
         let snapshot = paging.groups()[1].report_mask.map(|mask| hash.short() ^ mask);
         let name = |group| PageName { hash, group };
         let page = Some(hash.short());

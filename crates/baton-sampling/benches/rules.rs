@@ -57,7 +57,8 @@ fn main() -> Result<()> {
                 constraint: constraint.clone(),
                 ..Generation::default()
             };
-            let (prompt, task) = (prompt(prompt_length, vocab_size), Task::Generate(generation.into()));
+            let prompt = prompt(prompt_length, vocab_size);
+            let task = Task::Generate(generation.into());
             let job = Job::new(
                 JobSpec {
                     prompt,
@@ -95,7 +96,8 @@ fn time_per_token(plan: &JobRules, output: &[TokenId]) -> Result<Duration> {
     let Start::Running(mut rules) = plan.start(0, &[])? else {
         return Err("the choice ended at once".into());
     };
-    let (mut draw, start) = (Draw::default(), Instant::now());
+    let mut draw = Draw::default();
+    let start = Instant::now();
     for &token in output {
         draw.reset();
         rules.prepare(black_box(&mut draw), None)?;

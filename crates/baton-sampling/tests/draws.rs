@@ -26,7 +26,8 @@ fn ids_beyond_the_tokenizer_are_masked() {
 #[test]
 fn every_choice_and_position_has_its_own_noise() {
     let request = Request::new("llama3");
-    let (model_rules, job) = (request.model_rules(), request.job());
+    let model_rules = request.model_rules();
+    let job = request.job();
     let plan = model_rules.plan(&job).unwrap();
     let noise =
         |index: u32| prepare(running(plan.start(index % 4, &ids(20..20 + index / 4))).as_mut()).noise.0;
@@ -91,12 +92,13 @@ fn processors_see_the_penalised_logits_and_each_others_changes() {
     let request =
         Request::new("llama3").with(|generation| generation.sampling.logit_bias = vec![(TokenId(0), 9.0)]);
     let factory = Arc::new(Contrary(None));
-    let (model_rules, job) =
-        (request.model_rules().with_processor(factory.clone()).with_processor(factory), request.job());
+    let model_rules = request.model_rules().with_processor(factory.clone()).with_processor(factory);
+    let job = request.job();
     let plan = model_rules.plan(&job).unwrap();
     assert!(!running(plan.start(1, &[])).needs_logits());
 
-    let (mut rules, mut draw) = (running(plan.start(0, &ids([7, 1]))), Draw::default());
+    let mut rules = running(plan.start(0, &ids([7, 1])));
+    let mut draw = Draw::default();
     assert!(rules.needs_logits());
     let logits = [0.0, 1.0, 2.0, 3.0];
     rules.prepare(&mut draw, Some(&logits)).unwrap();

@@ -16,7 +16,8 @@ fn generate(request: Request) -> String {
     let request = request.with(|job| (job.sampling.seed, job.stopping.max_tokens) = (14, Some(32)));
     let mut rules = running(request.start(&[]));
     let mut rng = SeededRng::new(1);
-    let (mut tokens, mut all_edited) = (Vec::new(), Vec::new());
+    let mut tokens = Vec::new();
+    let mut all_edited = Vec::new();
     loop {
         let mut logits = rng.floats(VOCAB_SIZE as usize, 3.0);
         // A few likely tokens make the text repeat itself, which the penalties need.

@@ -173,7 +173,8 @@ fn forced_tokens_spell_what_must_come_and_change_no_draw() {
         (&regex("7+"), "7", ""),
         (&regex("((7{1000}){1000}){1000}"), "", "7777777777777777"),
     ] {
-        let (mut rules, mut forced) = (running(request.start(&[])), Vec::new());
+        let mut rules = running(request.start(&[]));
+        let mut forced = Vec::new();
         rules.forced(&mut forced);
         for token in request.tokens(output) {
             rules.accept(token).unwrap();
@@ -190,7 +191,8 @@ fn forced_tokens_spell_what_must_come_and_change_no_draw() {
 #[test]
 fn a_cached_grammar_starts_afresh() {
     let request = constrained("qwen", Constraint::JsonSchema(PERSON.0.into()));
-    let (model_rules, job) = (request.model_rules(), request.job());
+    let model_rules = request.model_rules();
+    let job = request.job();
     let walk = || request.walk(running(model_rules.plan(&job).unwrap().start(0, &[])).as_mut(), 1).draws;
     assert_eq!(walk(), walk());
 }

@@ -45,7 +45,8 @@ fn a_costly_grammar_fails_at_one_token_whatever_else_has_happened() {
         (Constraint::Lark("start: s\ns: s s | s s s | s s s s | /./".into()), "work"),
     ] {
         let request = constrained(constraint, 128);
-        let (model_rules, job) = (request.model_rules(), request.job());
+        let model_rules = request.model_rules();
+        let job = request.job();
         let plan = model_rules.plan(&job).unwrap();
         let quiet = walk_to_limit(running(plan.start(0, &[])).as_mut(), &[], |_| ());
         let (tokens, error) = &quiet;
@@ -102,7 +103,8 @@ fn large_ordinary_grammars_fit_the_share_of_128_choices() {
 #[test]
 fn a_grammar_is_compiled_and_counted_once_for_all_that_use_it() {
     let request = constrained(Constraint::JsonSchema("{}".into()), 2);
-    let (model_rules, job) = (request.model_rules(), request.job());
+    let model_rules = request.model_rules();
+    let job = request.job();
     assert!(model_rules.must_compile(&request.generation));
     let first = running(model_rules.plan(&job).unwrap().start(0, &[]));
     let once = model_rules.grammar_bytes();
@@ -116,7 +118,8 @@ fn a_grammar_is_compiled_and_counted_once_for_all_that_use_it() {
 fn a_task_whose_choice_is_suspended_does_nothing() {
     let request = constrained(Constraint::JsonSchema("{}".into()), 1);
     let mut rules = running(request.start(&request.tokens("[1")));
-    let (stale, bytes) = (rules.mask_task().unwrap(), rules.running_bytes());
+    let stale = rules.mask_task().unwrap();
+    let bytes = rules.running_bytes();
     rules.suspend();
     (stale.run)();
     assert!(!rules.is_ready() && rules.running_bytes() == bytes);

@@ -97,7 +97,8 @@ fn reasoning_overruns_its_budget_by_at_most_64_tokens() {
     ] {
         // A model that would write one character of four tokens for ever.
         let request = request.with(|generation| generation.thinking_budget = Some(10));
-        let (mut rules, mut tokens) = (running(request.start(&[])), Vec::new());
+        let mut rules = running(request.start(&[]));
+        let mut tokens = Vec::new();
         let text = |tokens: &[_]| request.text.tokenizer().decode(tokens, true);
         for wish in request.tokens("𐍈").into_iter().cycle().take(10 + 64) {
             let allowed = allowed(&crate::support::prepare(rules.as_mut()));

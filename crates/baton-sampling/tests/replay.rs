@@ -38,7 +38,8 @@ fn a_choice_resumed_anywhere_draws_and_ends_the_same() {
     for seed in 0..100 {
         let mut rng = StdRng::seed_from_u64(seed);
         let request = random_request(&mut rng);
-        let (model_rules, job) = (request.model_rules(), request.job());
+        let model_rules = request.model_rules();
+        let job = request.job();
         let plan = model_rules.plan(&job).unwrap();
         let walk = request.walk(running(plan.start(0, &[])).as_mut(), seed);
         assert!(
@@ -62,7 +63,8 @@ fn replay_refuses_the_tokens_that_a_draw_masks() {
     for seed in 100..160 {
         let mut rng = StdRng::seed_from_u64(seed);
         let request = random_request(&mut rng);
-        let (model_rules, job) = (request.model_rules(), request.job());
+        let model_rules = request.model_rules();
+        let job = request.job();
         let plan = model_rules.plan(&job).unwrap();
         let walk = request.walk(running(plan.start(0, &[])).as_mut(), seed);
         let cut = rng.random_range(0..walk.tokens.len());

@@ -30,7 +30,8 @@ fn a_score_has_the_draws_of_the_rollout_from_its_start_its_middle_or_an_earlier_
         let request = rollout(family, temperature);
         let output = request.tokens(output);
         let earlier_turn = [&output[..], &[EOS]].concat();
-        let (prompt, whole) = (request.prompt.len(), [&request.prompt[..], &output].concat());
+        let prompt = request.prompt.len();
+        let whole = [&request.prompt[..], &output].concat();
         assert_eq!(score_draws(&request, whole.clone(), prompt).len(), distinct, "{family}");
 
         let check = |draws: BTreeMap<usize, Draw>, start: usize, first: usize| {

@@ -144,7 +144,8 @@ impl Request {
     pub(crate) fn walk(&self, rules: &mut dyn Rules, seed: u64) -> Walk {
         let tokenizer = self.text.tokenizer();
         let mut rng = StdRng::seed_from_u64(seed);
-        let (mut tokens, mut draws) = (Vec::new(), Vec::new());
+        let mut tokens = Vec::new();
+        let mut draws = Vec::new();
         loop {
             let draw = prepare(rules);
             let allowed = allowed(&draw);
@@ -164,7 +165,8 @@ impl Request {
 
     /// Walks for the seeds from 0, from one plan.
     pub(crate) fn walks(&self, count: u64) -> Vec<Walk> {
-        let (model_rules, job) = (self.model_rules(), self.job());
+        let model_rules = self.model_rules();
+        let job = self.job();
         let plan = model_rules.plan(&job).unwrap();
         (0..count).map(|seed| self.walk(running(plan.start(0, &[])).as_mut(), seed)).collect()
     }
@@ -172,7 +174,8 @@ impl Request {
     /// What a router makes of these tokens.
     pub(crate) fn render(&self, tokens: &[TokenId], ending: Ending) -> Delta {
         let mut output = OutputPlan::new(&self.text, &self.card, &self.prompt, &self.generation).start(0);
-        let (mut delta, (&last, rest)) = (Delta::default(), tokens.split_last().unwrap());
+        let mut delta = Delta::default();
+        let (&last, rest) = tokens.split_last().unwrap();
         rest.iter().for_each(|&token| output.push(token, &mut delta));
         output.push_last(last, ending, &mut delta);
         delta
@@ -218,8 +221,8 @@ pub(crate) fn edited(draw: &Draw, logits: &[f32]) -> Vec<f32> {
         assert!(seen.insert(edit.token), "token {} has two edits", edit.token);
         logits[edit.token.index()] = edit.apply(logits[edit.token.index()]);
     }
-    let (words, first_masked) =
-        (&draw.edits.allowed, draw.edits.first_masked.map_or(usize::MAX, TokenId::index));
+    let words = &draw.edits.allowed;
+    let first_masked = draw.edits.first_masked.map_or(usize::MAX, TokenId::index);
     for (id, logit) in logits.iter_mut().enumerate() {
         if id >= first_masked
             || !words.is_empty() && words.get(id / 32).is_none_or(|word| word >> (id % 32) & 1 == 0)

@@ -81,7 +81,8 @@ fn every_form_is_read_alone_and_among_text_and_reasoning() {
 #[test]
 fn a_string_streams_before_it_ends() {
     for Sample { request, reply } in &*SAMPLES {
-        let (mut output, mut delta) = (request.output(0), Delta::default());
+        let mut output = request.output(0);
+        let mut delta = Delta::default();
         let start = &reply[..reply.find("b>").unwrap() + 1];
         request.tokens(start).into_iter().for_each(|token| output.push(token, &mut delta));
         assert_eq!(delta.tool_calls[0].arguments, r#"{"days": 2, "exact": true, "port": "a <b"#, "{reply}");
@@ -241,7 +242,8 @@ proptest! {
         let tokens = request.bytewise(&text);
         let (before, after) = tokens.split_at(hand_off.index(tokens.len() + 1));
         let (mut first, mut second) = (request.output(0), request.output(0));
-        let (mut joined, mut rest) = (Delta::default(), Delta::default());
+        let mut joined = Delta::default();
+        let mut rest = Delta::default();
         for &token in before {
             first.push(token, &mut joined);
             second.push(token, &mut Delta::default());

@@ -13,7 +13,8 @@ fn prompt(family: &str, messages: &[Message], truncate_to: Option<usize>) -> Cha
 fn the_cut_moves_only_when_it_must_and_then_to_half_the_window() {
     for family in FAMILIES {
         let mut messages = vec![say("system", "Be brief.")];
-        let (mut dropped, mut moves) = (0, 0);
+        let mut dropped = 0;
+        let mut moves = 0;
         for turn in 0..40 {
             messages.push(say("user", &format!("Question {turn} <s>: {}", "why ".repeat(turn * 7 % 11))));
             let without =

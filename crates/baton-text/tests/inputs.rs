@@ -23,7 +23,8 @@ fn ids(tokens: &[TokenId]) -> Vec<u32> {
 #[test]
 fn inputs_have_the_tokens_that_sentence_transformers_gives() {
     for name in ["bert", "bert-reranker", "xlm-roberta", "xlm-roberta-reranker", "qwen3-embedder"] {
-        let (model, card) = (model(name), card(if name == "xlm-roberta" { "a question: " } else { "" }));
+        let model = model(name);
+        let card = card(if name == "xlm-roberta" { "a question: " } else { "" });
         let options = InputOptions {
             card: Some(&card).filter(|_| !name.ends_with("reranker")),
             max_tokens: 64,
@@ -97,7 +98,8 @@ fn too_long_an_input_is_refused_with_its_size() {
 
 #[test]
 fn the_card_can_ask_for_lower_case() {
-    let (model, card) = (model("qwen3-embedder"), EmbeddingCard { lowercases: true, ..card("Query: ") });
+    let model = model("qwen3-embedder");
+    let card = EmbeddingCard { lowercases: true, ..card("Query: ") };
     let tokens = model.tokenizer().encode_input("Hello", InputOptions { card: Some(&card), ..WHOLE });
     assert_eq!(tokens, model.tokenizer().encode_input("query: hello", WHOLE));
 }

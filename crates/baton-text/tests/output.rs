@@ -205,7 +205,8 @@ fn call_ids_follow_from_the_request() {
         let mut request = Request::new("llama3");
         request.generation.sampling.seed = seed;
         request.prompt.extend(request.tokens(more_prompt));
-        let (mut output, mut delta) = (request.output(choice), Delta::default());
+        let mut output = request.output(choice);
+        let mut delta = Delta::default();
         request
             .tokens(r#"{"name": "now"}{"name": "now"}"#)
             .into_iter()
@@ -229,7 +230,8 @@ fn text_is_cut_at_the_earliest_stop_string() {
     check(&stopping(&["quickly"]), "The quick", "The quick", "", &[]);
 
     let request = stopping(&["ui", "quick", "k"]);
-    let (mut output, mut delta) = (request.output(0), Delta::default());
+    let mut output = request.output(0);
+    let mut delta = Delta::default();
     let [token] = request.tokens(" quick")[..] else { panic!("the word is not one token") };
     output.push(token, &mut delta);
     assert_eq!((delta.text.as_str(), output.stop_string()), (" ", Some(1)));
@@ -262,7 +264,8 @@ fn the_last_token_has_text_unless_it_is_what_ended_the_choice() {
         (EOS, Ending::EndOfSequence, "a"),
         (EOS, Ending::MaxTokens, "a<|im_end|>"),
     ] {
-        let (mut output, mut delta) = (request.output(0), Delta::default());
+        let mut output = request.output(0);
+        let mut delta = Delta::default();
         output.push(a, &mut delta);
         output.push_last(token, ending, &mut delta);
         assert_eq!(delta.text, expected);

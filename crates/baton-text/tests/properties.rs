@@ -54,7 +54,8 @@ proptest! {
 
         let mut joined = Delta::default();
         for (at, &start) in cuts.iter().enumerate() {
-            let (mut output, mut delta) = (request.output(0), Delta::default());
+            let mut output = request.output(0);
+            let mut delta = Delta::default();
             tokens[..start].iter().for_each(|&token| output.push(token, &mut Delta::default()));
             let end = cuts.get(at + 1);
             tokens[start..*end.unwrap_or(&tokens.len())].iter().for_each(|&token| output.push(token, &mut delta));
@@ -69,7 +70,8 @@ proptest! {
 
     #[test]
     fn the_output_does_not_depend_on_how_its_text_was_tokenized(family in select(&FAMILIES[..]), pieces in pieces()) {
-        let (request, text) = (Request::new(family), pieces.concat());
+        let request = Request::new(family);
+        let text = pieces.concat();
         prop_assert_eq!(request.run(&request.bytewise(&text)), request.run(&request.tokens(&text)));
     }
 

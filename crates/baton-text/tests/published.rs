@@ -13,7 +13,8 @@ fn compare(template: &Value) -> (Vec<String>, usize) {
         Ok(model) => model,
         Err(error) => return (vec![error.message], 0),
     };
-    let (format, cases) = (model.detected_format(), template["cases"].as_array().unwrap());
+    let format = model.detected_format();
+    let cases = template["cases"].as_array().unwrap();
     let mut differences = Vec::new();
     for case in cases {
         let name = &case["name"];
@@ -51,7 +52,9 @@ fn compare(template: &Value) -> (Vec<String>, usize) {
 #[ignore = "needs the cases that fixtures/published.py writes"]
 fn published_templates_agree_with_transformers() {
     let path = std::env::var("BATON_PUBLISHED_CASES").unwrap();
-    let (mut templates, mut compared, mut different) = (0, 0, 0);
+    let mut templates = 0;
+    let mut compared = 0;
+    let mut different = 0;
     for line in std::fs::read_to_string(path).unwrap().lines() {
         let template: Value = serde_json::from_str(line).unwrap();
         let (differences, count) = compare(&template);

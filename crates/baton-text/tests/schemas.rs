@@ -10,10 +10,8 @@ fn simplified(schema: &Value, simplifier: Simplifier) -> Value {
 #[test]
 fn what_can_be_said_in_other_keywords_is() {
     let pet = |kind: &str| json!({ "type": "object", "properties": { "kind": { "const": kind } }, "required": ["kind"] });
-    let (pets, options) = (
-        json!({ "a": pet("cat"), "b": pet("dog") }),
-        json!([{ "$ref": "#/$defs/a" }, { "$ref": "#/$defs/b" }]),
-    );
+    let pets = json!({ "a": pet("cat"), "b": pet("dog") });
+    let options = json!([{ "$ref": "#/$defs/a" }, { "$ref": "#/$defs/b" }]);
     for (schema, expected) in [
         (
             json!({ "items": { "type": "string", "format": "path" } }),

@@ -67,7 +67,8 @@ pub(crate) struct Request {
 impl Request {
     /// A question, with the tools `add` and `now`.
     pub(crate) fn new(family: &str) -> Self {
-        let (model, format) = (model(family), model(family).detected_format());
+        let model = model(family);
+        let format = model.detected_format();
         let tools = ["add", "now"].map(|name| Tool { name: name.into(), ..Tool::default() }).into();
         let generation =
             Generation { tools: Some(ToolUse { tools, ..ToolUse::default() }), ..Generation::default() };
@@ -104,7 +105,8 @@ impl Request {
 
     /// All that these tokens, and then an end-of-sequence token, release.
     pub(crate) fn run(&self, tokens: &[TokenId]) -> Delta {
-        let (mut output, mut delta) = (self.output(0), Delta::default());
+        let mut output = self.output(0);
+        let mut delta = Delta::default();
         tokens.iter().for_each(|&token| output.push(token, &mut delta));
         output.push_last(EOS, Ending::EndOfSequence, &mut delta);
         delta

@@ -61,7 +61,8 @@ fn prompts_are_those_of_transformers() {
             _ => false,
         };
         if !is_same {
-            let (name, expected) = (&case["name"], case.get("text").unwrap_or(&case["error"]));
+            let name = &case["name"];
+            let expected = case.get("text").unwrap_or(&case["error"]);
             differences
                 .push(format!("{family}, {name}:\n   {expected}\n{:?}", result.map(|prompt| prompt.text)));
         }
@@ -104,7 +105,8 @@ proptest! {
         family in prop::sample::select(&FAMILIES[..]),
         text in r"(<\|im_end\|>|<\|eot_id\|>|</s>|\[INST\]|<\|end\|>|<tool_call>|<\||\|>|[<\[ é\x{fdd0}\x{fdd1}]){1,6}",
     ) {
-        let (model, chat) = (model(family), full_of(&text));
+        let model = model(family);
+        let chat = full_of(&text);
         prop_assert_eq!(controls(model, &chat), controls(model, &full_of("plain")));
         let prompt = render(model, &chat).unwrap();
         prop_assert_eq!(model.tokenizer().decode(&prompt.tokens, true), prompt.text);
@@ -154,7 +156,8 @@ fn a_prompt_says_whether_it_left_reasoning_open() {
         ("harmony", "<|start|>assistant<|channel|>analysis<|message|>So", true),
         ("harmony", "<|start|>assistant<|channel|>analysis<|message|>So<|end|>", false),
     ] {
-        let (model, format) = (model(family), model(family).detected_format());
+        let model = model(family);
+        let format = model.detected_format();
         let tokens = model.tokenizer().encode(prompt, true).unwrap();
         assert_eq!(model.leaves_reasoning_open(&tokens, format), expected, "{prompt}");
     }

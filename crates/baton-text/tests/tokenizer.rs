@@ -28,7 +28,8 @@ fn any_byte_level_tokens_decode_as_in_the_library() {
 
 #[test]
 fn sentencepiece_text_decodes_as_in_the_library() {
-    let (library, tokenizer) = (library("sentencepiece"), model("sentencepiece").tokenizer());
+    let library = library("sentencepiece");
+    let tokenizer = model("sentencepiece").tokenizer();
     proptest!(crate::properties::seeded(), |(text in r"(the| |\n|</s>|\PC){0,12}", keep: bool)| {
         let tokens = tokenizer.encode(&text, true).unwrap();
         let ids: Vec<u32> = tokens.iter().map(|token| token.0).collect();
@@ -41,7 +42,8 @@ fn sentencepiece_text_decodes_as_in_the_library() {
 
 #[test]
 fn sentencepiece_replaces_each_byte_of_a_broken_character() {
-    let (library, request) = (library("sentencepiece"), plain("sentencepiece", false));
+    let library = library("sentencepiece");
+    let request = plain("sentencepiece", false);
     let ids = ["<0xF0>", "<0x9F>", "<0x98>", "a", "<0xE6>", "<0x97>"]
         .map(|piece| library.token_to_id(piece).unwrap());
     assert_eq!(request.run(&ids.map(TokenId)).text, library.decode(&ids, true).unwrap());
@@ -53,7 +55,8 @@ fn long_text_has_the_tokens_that_the_library_gives_it_whole() {
     let runs = prop::collection::vec((unit, prop_oneof![1..9usize, 1..6000usize]), 20);
     let config = ProptestConfig { cases: 3, ..crate::properties::seeded() };
     for family in FAMILIES {
-        let (library, tokenizer) = (library(family), model(family).tokenizer());
+        let library = library(family);
+        let tokenizer = model(family).tokenizer();
         proptest!(config.clone(), |(runs in &runs)| {
             let text: String = runs.iter().map(|(unit, count)| unit.repeat(*count)).collect();
             let ids: Vec<u32> = tokenizer.encode(&text, false).unwrap().iter().map(|token| token.0).collect();
@@ -95,7 +98,8 @@ fn a_character_is_released_with_its_last_byte_even_if_it_is_the_replacement_char
 #[test]
 fn bos_appears_once() {
     let model = model("llama3");
-    let (tokenizer, bos) = (model.tokenizer(), TokenId(0));
+    let tokenizer = model.tokenizer();
+    let bos = TokenId(0);
     let count = |tokens: Vec<TokenId>| tokens.iter().filter(|&&token| token == bos).count();
     assert_eq!(tokenizer.encode("a", true).unwrap()[0], bos);
     assert_eq!(count(tokenizer.encode("<|begin_of_text|>a", true).unwrap()), 1);
@@ -144,7 +148,8 @@ fn an_added_token_is_ordinary_text_unless_it_steers_the_model() {
 
 #[test]
 fn a_token_shows_its_text_and_its_exact_bytes() {
-    let (tokenizer, half) = (model("qwen").tokenizer(), Request::new("qwen").bytewise("é")[0]);
+    let tokenizer = model("qwen").tokenizer();
+    let half = Request::new("qwen").bytewise("é")[0];
     assert_eq!((tokenizer.token_text(half).as_str(), tokenizer.token_bytes(half)), ("\u{fffd}", &[0xc3][..]));
     assert_eq!(tokenizer.token_text(EOS), "<|im_end|>");
     assert_eq!(tokenizer.token_bytes(TokenId(u32::MAX)), [0u8; 0]);

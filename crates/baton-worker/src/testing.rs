@@ -159,7 +159,8 @@ impl Running {
     pub(crate) async fn score_image(&mut self, first: u32, file: &[u8]) -> Scored {
         let model = Arc::clone(&self.served.borrow().preparer.model);
         let mut spans = model.preprocessor.as_ref().unwrap().lay_out(file, u64::MAX).unwrap().grids;
-        let (mut spec, mut end) = (scoring(first), 1);
+        let mut spec = scoring(first);
+        let mut end = 1;
         for span in &mut spans {
             span.start = end;
             spec.prompt[span.positions()].fill(model.card.images.unwrap().token);

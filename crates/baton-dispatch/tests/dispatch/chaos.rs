@@ -61,7 +61,8 @@ fn shake(seed: u64, disruptions: u32) -> usize {
         ..Config::default()
     };
     let mut fleet = Fleet::new(config);
-    let (mut done, mut most_prefetching) = (0, 0);
+    let mut done = 0;
+    let mut most_prefetching = 0;
     while done < disruptions {
         let worker = fleet.workers.keys().copied().choose(random);
         match (random.random_range(0..100), worker) {

@@ -256,7 +256,9 @@ impl Fleet {
 
     pub(crate) fn step(&mut self, id: WorkerId) {
         let worker = self.workers.get_mut(&id).expect("a linked worker");
-        let (mut reports, mut stored, mut budget) = (Vec::new(), Vec::new(), STEP_TOKENS);
+        let mut reports = Vec::new();
+        let mut stored = Vec::new();
+        let mut budget = STEP_TOKENS;
         let mut jobs: Vec<_> = worker.jobs.iter_mut().collect();
         jobs.sort_by_key(|(_, job)| std::cmp::Reverse(job.priority));
         for (&job_id, job) in jobs {
@@ -293,8 +295,8 @@ impl Fleet {
         let worker = &self.workers[&id];
         let mut load = worker.spec.load;
         for job in worker.jobs.values().filter(|job| job.answered) {
-            let (class, tokens) =
-                (&mut load.classes[job.priority as usize], self.live[&job.ticket].0.prompt_tokens);
+            let class = &mut load.classes[job.priority as usize];
+            let tokens = self.live[&job.ticket].0.prompt_tokens;
             class.running += 1;
             class.context_tokens += u64::from(tokens);
             class.prefill_seconds += load.cost.per_token * f64::from(job.prefill_left);
@@ -316,10 +318,8 @@ impl Fleet {
                         elsewhere.into_iter().all(|job| job.ticket != start.ticket),
                         "a request runs twice"
                     );
-                    let (worker, request) = (
-                        self.workers.get_mut(&start.worker).expect("a linked worker"),
-                        &self.live[&start.ticket].0,
-                    );
+                    let worker = self.workers.get_mut(&start.worker).expect("a linked worker");
+                    let request = &self.live[&start.ticket].0;
                     assert_eq!(worker.spec.draining, start.even_if_draining);
                     assert!(worker.spec.accepts_while_draining || !start.even_if_draining);
                     assert!(worker.spec.revision == request.revision);

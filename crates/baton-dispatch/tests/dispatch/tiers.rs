@@ -54,7 +54,8 @@ fn a_faster_tier_wins_and_any_tier_beats_computing() {
 #[test]
 fn a_prefix_is_pieced_together_from_every_tier_and_a_peer() {
     let mut fleet = Fleet::new(Config::default());
-    let (holder, worker) = (link_busy(&mut fleet, sharing()), fleet.link(sharing(), &[]));
+    let holder = link_busy(&mut fleet, sharing());
+    let worker = fleet.link(sharing(), &[]);
     store(&mut fleet, holder, Tier::Host, 0..100);
     store(&mut fleet, worker, Tier::Device, 0..10);
     store(&mut fleet, worker, Tier::Host, 10..30);

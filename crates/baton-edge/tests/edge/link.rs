@@ -84,7 +84,8 @@ async fn a_worker_takes_any_of_its_secrets_and_nothing_else() {
 #[tokio::test]
 async fn mutual_tls_takes_only_what_its_authority_signed() {
     let (ours, theirs) = (Authority::new(), Authority::new());
-    let (ca, name) = (ours.ca(), Some("worker"));
+    let ca = ours.ca();
+    let name = Some("worker");
     let address = worker(mutual(&ours.issue("worker"), &ca));
     let router = ours.issue("router");
     dial(address, mutual(&router, &ca), name).await.unwrap();
@@ -118,7 +119,9 @@ async fn a_worker_without_an_authority_trusts_the_peers_that_its_own_chain_signe
 #[test]
 fn a_worker_beyond_loopback_needs_a_secret_or_mutual_tls_or_a_waiver() {
     let files = Authority::new();
-    let (secret_file, own, ca) = (files.write("secret", SECRET), files.issue("worker"), files.ca());
+    let secret_file = files.write("secret", SECRET);
+    let own = files.issue("worker");
+    let ca = files.ca();
     let starts =
         |settings, listen: &str, waived| LinkGuard::new(settings, listen.parse().unwrap(), waived).is_ok();
     let open = LinkSettings::default();
@@ -135,7 +138,9 @@ fn a_worker_beyond_loopback_needs_a_secret_or_mutual_tls_or_a_waiver() {
 #[test]
 fn a_bad_file_is_named_with_its_flag_and_not_quoted() {
     let files = Authority::new();
-    let ((cert, key), (_, other_key), ca) = (files.issue("a"), files.issue("b"), files.ca());
+    let (cert, key) = files.issue("a");
+    let (_, other_key) = files.issue("b");
+    let ca = files.ca();
     let (short, empty) = (files.write("short", "\nhunter2"), files.write("empty", "\n"));
     let tls = |cert, key, ca| LinkSettings { secret_file: None, tls_cert: cert, tls_key: key, tls_ca: ca };
     for (settings, expected) in [

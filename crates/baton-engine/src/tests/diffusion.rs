@@ -41,12 +41,17 @@ pub(super) fn decode(
     choice: u32,
     adapter: Option<AdapterDigest>,
 ) -> Vec<Report> {
-    let (block, steps) = (settings.block_length as usize, settings.denoising_steps as usize);
+    let block = settings.block_length as usize;
+    let steps = settings.denoising_steps as usize;
     let fresh = Generation { choices: vec![Some(vec![]); choice as usize + 1], ..generation.clone() };
     let mut rules = ToyRules::new(&fresh, choice, prompt.len());
-    let (mut tokens, mut states, mut reports, mut passes) = (prompt.to_vec(), Vec::new(), Vec::new(), 0);
+    let mut tokens = prompt.to_vec();
+    let mut states = Vec::new();
+    let mut reports = Vec::new();
+    let mut passes = 0;
     loop {
-        let (known, start) = (tokens.len(), tokens.len() / block * block);
+        let known = tokens.len();
+        let start = tokens.len() / block * block;
         tokens.resize(start + block, MASK);
         let mut revealed = BTreeMap::new();
         for pass in 0.. {
@@ -69,7 +74,8 @@ pub(super) fn decode(
                 Remasking::Static | Remasking::Dynamic(_) => -drawn.certainty.unwrap().confidence,
             };
             masks.sort_by(|a, b| order(a).total_cmp(&order(b)));
-            let (quota, mut entropy) = (block / steps + usize::from(pass < block % steps), 0.0);
+            let quota = block / steps + usize::from(pass < block % steps);
+            let mut entropy = 0.0;
             passes += 1;
             for (rank, (at, mut drawn)) in masks.into_iter().enumerate() {
                 let certainty = drawn.certainty.take().unwrap();

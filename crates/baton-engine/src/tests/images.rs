@@ -83,7 +83,8 @@ impl Run {
         let spans = job.media.iter().flat_map(|media| &media.spans);
         let longest =
             spans.filter(|_| self.images.setup.family.attends_both_ways()).map(MediaSpan::tokens).max();
-        let (paging, length) = (self.engine.paging(), job.max_length());
+        let paging = self.engine.paging();
+        let length = job.max_length();
         let of_group = |group: &GroupPaging| match group.kind {
             CacheKind::Sliding(_) => (group.most_pages(length) + paging.pages_for(longest.unwrap_or(0)))
                 .min(paging.pages_for(length)),
@@ -112,7 +113,8 @@ impl Run {
 /// The same job with images in place of some tokens. Each file comes after its count of tokens of text, and is left
 /// out if the prompt has no room for it.
 pub(super) fn illustrated(job: Job, files: &[(usize, u8)]) -> Job {
-    let (mut spec, mut end) = (job.into_spec(), 0);
+    let mut spec = job.into_spec();
+    let mut end = 0;
     for &(text, file) in files {
         let mut spans = Vec::new();
         end += text;
@@ -212,8 +214,10 @@ fn a_stream_and_a_later_prompt_go_on_beside_a_large_image() {
     run.await_result(stream);
     // It shares its first page with the text that comes later.
     let large = run.add(short(6, LARGE));
-    let (cost, mut text) = (run.engine.load().cost, None);
-    let (mut since_token, mut tokens) = (Duration::ZERO, 0);
+    let cost = run.engine.load().cost;
+    let mut text = None;
+    let mut since_token = Duration::ZERO;
+    let mut tokens = 0;
     while run.tokens(large) == 0 {
         run.step();
         since_token =

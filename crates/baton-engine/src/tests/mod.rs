@@ -87,7 +87,8 @@ type Results = BTreeMap<u32, Vec<Report>>;
 /// What the job gives with no engine at all.
 fn expected(plain: PlainJob, kinds: &[CacheKind]) -> Results {
     let job = plain.job;
-    let (mut prompt, adapter) = (Vec::new(), job.adapter.as_ref().map(|adapter| adapter.digest));
+    let mut prompt = Vec::new();
+    let adapter = job.adapter.as_ref().map(|adapter| adapter.digest);
     toy::plain(&mut prompt, &job.prompt, kinds, plain);
     let only = |reports| Results::from([(0, reports)]);
     match &job.task {
@@ -101,8 +102,9 @@ fn expected(plain: PlainJob, kinds: &[CacheKind]) -> Results {
                     );
                 }
                 let mut rules = ToyRules::new(generation, choice, job.prompt.len());
-                let (mut tokens, mut states, mut reports) =
-                    ([&job.prompt, given].concat(), prompt.clone(), vec![]);
+                let mut tokens = [&job.prompt, given].concat();
+                let mut states = prompt.clone();
+                let mut reports = vec![];
                 while !matches!(reports.last(), Some(Report::Token { ending: Some(_), .. })) {
                     toy::plain(&mut states, &tokens, kinds, plain);
                     let mut draw = Draw::default();
@@ -320,7 +322,8 @@ impl Run {
                 let load = self.engine.load();
                 assert_eq!(load.used_pages, 0);
                 // Routers are told of only one group of each kind.
-                let (cached, reported) = (load.cached_pages as usize, self.index.len());
+                let cached = load.cached_pages as usize;
+                let reported = self.index.len();
                 assert!(if self.kinds.len() == 1 { cached == reported } else { cached >= reported });
                 return assert_eq!(load.classes, Load::default().classes);
             }

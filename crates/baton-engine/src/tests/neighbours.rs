@@ -96,7 +96,9 @@ fn a_steady_stream_of_small_choices_does_not_starve_a_large_one() {
 
 #[test]
 fn preempted_choices_do_not_pile_up_copies_of_their_prompt() {
-    let (prompt, choices, budget) = (400, 64, 40_000);
+    let prompt = 400;
+    let choices = 64;
+    let budget = 40_000;
     let mut run = Run::new(4000, 64, within(budget));
     run.add(job(100..100 + prompt, Standard, guided(generate(choices, 30, None), 300)));
     let mut most = 0;
@@ -179,7 +181,8 @@ proptest! {
 
         let mut steps_without_token = 0;
         while !run.engine.is_idle() {
-            let (tokens, computed) = (run.tokens(stream), run.steps().len());
+            let tokens = run.tokens(stream);
+            let computed = run.steps().len();
             run.step();
             // What a step's tokens add is taken back before the next one.
             let new_tokens: usize = run.steps()[computed..].iter().map(|step| step.outputs.len()).sum();

@@ -145,7 +145,9 @@ impl TieredRun {
             let held = |name| Some((Arrival { name, load: Some(id) }, self.tiers.get(name)?));
             self.send(names.into_iter().filter_map(held).collect(), Delivery::EndOfLoad(id));
         }
-        let (mut arrivals, mut pages, mut ends) = (Vec::new(), Vec::new(), Vec::new());
+        let mut arrivals = Vec::new();
+        let mut pages = Vec::new();
+        let mut ends = Vec::new();
         for (_, delivery) in self.on_the_way.extract_if(.., |(due, _)| *due <= self.steps) {
             match delivery {
                 Delivery::Page(arrival, page) => {

@@ -275,7 +275,8 @@ impl Executor for Toy {
         assert!(!self.is_encoder || step.rows.iter().map(|row| &row.inputs).eq(&step.bidirectional));
         let mut adapted_tokens = 0;
         // The row and the group that write to each page.
-        let (mut states, mut writers) = (Vec::new(), HashMap::new());
+        let mut states = Vec::new();
+        let mut writers = HashMap::new();
         for (index, row) in step.rows.iter().enumerate() {
             assert_eq!(row.pages.len(), (row.position as usize + row.inputs.len()).div_ceil(page_tokens));
             let token = |input: u32| match step.inputs[input as usize] {
@@ -370,7 +371,8 @@ impl Executor for Toy {
     }
 
     fn sample(&mut self, picks: &[Pick]) -> Result<(), DeviceError> {
-        let (hidden, busy) = (std::mem::take(&mut self.hidden), std::mem::take(&mut self.busy));
+        let hidden = std::mem::take(&mut self.hidden);
+        let busy = std::mem::take(&mut self.busy);
         let idle = std::mem::replace(&mut self.idle, self.redraw);
         let mut readback = Readback { hidden, busy, idle, ..Readback::default() };
         for pick in picks {

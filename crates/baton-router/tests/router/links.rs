@@ -67,7 +67,8 @@ async fn carry(
     mut faults: watch::Receiver<Fault>,
     direction: fn(&Fault) -> Flow,
 ) -> std::io::Result<()> {
-    let (mut flow, mut buffer) = (Flow::Free, [0; 4096]);
+    let mut flow = Flow::Free;
+    let mut buffer = [0; 4096];
     while flow != Flow::Cut {
         let most = if flow == Flow::Trickle { 20 } else { buffer.len() };
         tokio::select! {

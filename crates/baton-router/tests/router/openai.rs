@@ -208,7 +208,8 @@ async fn reasoning_and_calls_go_both_ways() {
         "parallel_tool_calls": false,
     }));
     let choice = call(&router, CHAT, &request).await.json(200)["choices"][0].take();
-    let (message, made) = (&choice["message"], &choice["message"]["tool_calls"][0]);
+    let message = &choice["message"];
+    let made = &choice["message"]["tool_calls"][0];
     assert_eq!((&message["content"], &message["reasoning_content"]), (&Value::Null, &json!("Hm.")));
     assert_eq!(
         (&made["function"], &choice["finish_reason"]),

@@ -63,7 +63,8 @@ async fn settings_reach_the_job_and_a_cut_off_response_is_incomplete() {
         "include": ["message.output_text.logprobs"], "store": true, "stream": true,
     });
     let last = call(&router, ROUTE, request).await.events().pop().unwrap();
-    let (response, item) = (&last["response"], &last["response"]["output"][0]);
+    let response = &last["response"];
+    let item = &last["response"]["output"][0];
     assert_eq!([&last["type"], &item["status"]], ["response.incomplete", "incomplete"]);
     assert_eq!(response["incomplete_details"]["reason"], "max_output_tokens");
     assert_eq!(

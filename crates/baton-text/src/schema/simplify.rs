@@ -224,7 +224,8 @@ fn separate_tagged_options(keywords: &mut Keywords, original: &Original) {
     let Some(tag) = named.into_iter().chain(required).find(|tag| tells_apart(tag, &objects, original)) else {
         return;
     };
-    let (tag, is_required) = (Value::from(tag), is_required(tag));
+    let is_required = is_required(tag);
+    let tag = Value::from(tag);
     if is_required && options.iter().all(|option| option.get("$ref").is_none()) {
         return;
     }

@@ -26,7 +26,8 @@ fn save(folder: &Path, version: u64) -> String {
 
 /// Saves an adapter of 1.125 MiB, whose weights are all zero.
 fn save_large(folder: &Path) -> String {
-    let (mut tensors, mut bytes) = (Vec::new(), 0);
+    let mut tensors = Vec::new();
+    let mut bytes = 0;
     for layer in 0..2 {
         for (name, inputs, outputs) in [("gate", 128, 256), ("up", 128, 256), ("down", 256, 128)] {
             for (side, shape) in [('A', [256, inputs]), ('B', [outputs, 256])] {
@@ -76,7 +77,8 @@ impl Running {
 fn wrong_settings_say_what_to_change() {
     let folder = tempfile::tempdir().unwrap();
     let small = fixture("adapters/lora-llama");
-    let (a, large) = (format!("a={small}"), format!("large={}", save_large(folder.path())));
+    let a = format!("a={small}");
+    let large = format!("large={}", save_large(folder.path()));
     let unchanged: fn(&mut WorkerConfig) = |_| ();
     let cases: [(&[&str], _, &str); 11] = [
         (&[&small], unchanged, "it must be NAME=SOURCE"),
@@ -124,7 +126,8 @@ async fn a_trainer_overwrites_one_folder_again_and_again_and_every_link_hears_of
     let folder = tempfile::tempdir().unwrap();
     let mut worker = Running::start(&WorkerConfig { adapter_slots: Some(2), ..allowing(&folder) }).await;
     let mut other = worker.dial().await;
-    let (mut results, mut newest) = (vec![worker.score(10).await], None);
+    let mut results = vec![worker.score(10).await];
+    let mut newest = None;
     for version in 1..=100 {
         let spec = worker.read_adapter(&save(folder.path(), version)).await.unwrap();
         newest = Some(worker.register("policy", version, &spec));

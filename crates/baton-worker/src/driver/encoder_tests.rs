@@ -11,7 +11,8 @@ use crate::testing::{Running, job, tiny_config};
 impl Running {
     /// The bound leaves room for the rounding of bf16.
     async fn check_vector(&mut self, spec: JobSpec, expected: &[f32]) {
-        let (name, result) = (self.link.hello.card.name.clone(), self.run(spec).await.result);
+        let name = self.link.hello.card.name.clone();
+        let result = self.run(spec).await.result;
         let Report::Embedded(found) = result else { panic!("{name}: {result:?}") };
         let errors: Vec<f32> = found.iter().zip(expected).map(|(a, b)| a - b).collect();
         assert!(

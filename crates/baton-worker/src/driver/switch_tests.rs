@@ -97,11 +97,13 @@ async fn a_switched_worker_keeps_its_adapters_and_its_drain_and_no_page_of_any_t
         // The second step overwrites the files that are being served.
         let source = save_step(&folder, "latest", step);
         let target = worker.read_checkpoint(&source, step.into()).await.unwrap();
-        let (old, old_instance) = (worker.served.borrow().clone(), worker.link.hello.instance);
+        let old = worker.served.borrow().clone();
+        let old_instance = worker.link.hello.instance;
         assert_eq!(worker.switch(&target).await, None);
 
         let mut fresh = Running::start(&WorkerConfig { model: source, ..config.clone() }).await;
-        let (hello, expected) = (&worker.link.hello, &fresh.link.hello);
+        let hello = &worker.link.hello;
+        let expected = &fresh.link.hello;
         assert_eq!(
             (&hello.card.revision, &hello.fingerprint),
             (&expected.card.revision, &expected.fingerprint)
@@ -223,7 +225,8 @@ async fn a_stop_ends_a_switch_that_has_not_begun_to_load() {
 
 #[tokio::test]
 async fn a_switch_reloads_the_image_encoder_and_drops_its_features() {
-    let (folder, file) = (tempfile::tempdir().unwrap(), fs::read(fixture("images/wide.png")).unwrap());
+    let folder = tempfile::tempdir().unwrap();
+    let file = fs::read(fixture("images/wide.png")).unwrap();
     let [old, new] =
         [("old", 0), ("new", 1)].map(|(name, step)| save_step_of("idefics3", &folder, name, step));
     let mut worker = Running::start(&WorkerConfig { model: old, ..config(&folder) }).await;

@@ -123,7 +123,8 @@ mod tests {
     #[test]
     fn a_snapshot_is_reported_only_while_it_is_whole_and_is_evicted_whole() {
         let paging = Paging::new(16, &[CacheKind::Full, CacheKind::State { pages: 3 }]);
-        let (mut index, hash) = (LruIndex::new(Tier::Host, &paging), PageHash([1; 16]));
+        let mut index = LruIndex::new(Tier::Host, &paging);
+        let hash = PageHash([1; 16]);
         let name = |group| PageName { hash, group };
         let snapshot = hash.short() ^ paging.groups()[1].report_mask.unwrap();
         for group in [2, 1] {

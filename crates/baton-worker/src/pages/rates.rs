@@ -49,7 +49,9 @@ mod tests {
 
     #[test]
     fn a_slow_source_is_passed_over_for_large_copies_until_it_is_due_another_try() {
-        let (mut rate, start, second) = (Rate::default(), Instant::now(), Duration::from_secs(1));
+        let mut rate = Rate::default();
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         rate.observe(1000, start, start + second);
         let now = start + second;
         assert!(rate.is_worth_copying(500, Duration::ZERO, now));
@@ -60,7 +62,9 @@ mod tests {
 
     #[test]
     fn a_rate_follows_the_large_copies_and_is_forgotten_in_time() {
-        let (mut rate, start, second) = (Rate::default(), Instant::now(), Duration::from_secs(1));
+        let mut rate = Rate::default();
+        let start = Instant::now();
+        let second = Duration::from_secs(1);
         assert_eq!(rate.bytes_per_second(start), 0.0);
         rate.observe(1000, start, start + second);
         rate.observe(1, start + second, start + second + second / 100);

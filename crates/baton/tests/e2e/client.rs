@@ -30,7 +30,8 @@ async fn one_call_gives_one_stream_across_a_dead_and_a_frozen_router() {
     let expected = last.complete(request.clone()).await.unwrap().choices;
 
     let mut events = client(&[&dying, &freezing, &last], None).generate(request);
-    let (mut tokens, mut outline) = (vec![Vec::new(); 2], Vec::new());
+    let mut tokens = vec![Vec::new(); 2];
+    let mut outline = Vec::new();
     while let Some(event) = patiently("an event", events.try_next()).await.unwrap() {
         match event {
             Event::Started(_) => outline.push("started"),

@@ -22,7 +22,8 @@ fn denoised(
     steps: u32,
     remasking: Remasking,
 ) -> GenerateRequest {
-    let (block_length, denoising_steps) = (Some(block_length), Some(steps));
+    let block_length = Some(block_length);
+    let denoising_steps = Some(steps);
     let diffusion = Diffusion { block_length, denoising_steps, remasking: remasking.into(), threshold: None };
     GenerateRequest { diffusion: Some(diffusion), logprobs: true, ..request }
 }
@@ -77,7 +78,8 @@ async fn tokens_and_steps_are_those_of_a_plain_decoder_on_any_rank_count() {
 async fn a_trained_model_sorts_digits_in_fewer_passes_than_tokens() {
     let (router, _worker) = pair(&tiny("sdar-sort"), &[]).await;
     let mut random = StdRng::seed_from_u64(1);
-    let (mut solved, mut passes) = (0, 0);
+    let mut solved = 0;
+    let mut passes = 0;
     for _ in 0..50 {
         let mut digits: Vec<char> = (0..8).map(|_| random.random_range('0'..='9')).collect();
         let prompt = Some(format!("{}=", String::from_iter(&digits)));
@@ -162,7 +164,8 @@ async fn a_stream_resumes_from_any_token_of_a_block() {
     let (router, _worker) = pair(&tiny("sdar"), &[]).await;
     let request = denoised(continue_ids(40..45, 14), 8, 3, Remasking::LowConfidenceStatic);
     let CompleteResponse { started, mut choices, .. } = router.complete(request.clone()).await.unwrap();
-    let (resume_token, whole) = (started.unwrap().resume_token, choices.remove(0));
+    let resume_token = started.unwrap().resume_token;
+    let whole = choices.remove(0);
     let resume = async |token_ids: &[u32], unmask_steps: &[u32]| {
         let choices = vec![Received { token_ids: token_ids.into(), unmask_steps: unmask_steps.into() }];
         let resume = Some(Resume { resume_token: resume_token.clone(), choices });

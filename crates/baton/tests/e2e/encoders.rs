@@ -70,7 +70,8 @@ fn lengthen_context(model: &str, folder: &Path) {
 
 #[tokio::test]
 async fn a_stream_about_images_is_the_same_through_kill_stop_term_drain_and_resume() {
-    let (model, folder) = ("qwen3_vl", tempfile::tempdir().unwrap());
+    let model = "qwen3_vl";
+    let folder = tempfile::tempdir().unwrap();
     lengthen_context(model, folder.path());
     let messages = conversation(&expected(model).unwrap().remove(0));
     let request = GenerateRequest { messages, ignore_eos: true, ..ask("", 1000) };

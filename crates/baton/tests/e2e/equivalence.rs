@@ -35,7 +35,8 @@ impl Plain {
             "--kv-tokens=2048",
         ];
         let worker = Server::start(&mut workers(&flags)).await;
-        let (mut link, mut outcomes) = (Link::dial(&worker).await, Vec::new());
+        let mut link = Link::dial(&worker).await;
+        let mut outcomes = Vec::new();
         for (index, job) in jobs.iter().enumerate() {
             let uncached = JobSpec { cache_root: PageHash::root("", &index.to_string()), ..job.clone() };
             let outcome = link.run(&[uncached]).await.remove(0);
@@ -89,7 +90,8 @@ impl Plain {
 
 /// A generation that starts from the first half of its output, and what is left for it to give.
 fn second_half((job, outcome): (&JobSpec, &Outcome)) -> Option<(JobSpec, Outcome)> {
-    let (mut job, mut rest) = (job.clone(), Outcome::default());
+    let mut job = job.clone();
+    let mut rest = Outcome::default();
     let Task::Generate(generation) = &mut job.task else { return None };
     let half = outcome.results.len() / generation.running_choices().count() / 2;
     for report in &outcome.results {

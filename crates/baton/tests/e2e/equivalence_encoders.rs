@@ -98,7 +98,8 @@ async fn the_same_image_is_a_prefix_hit_that_skips_the_encoder_and_another_share
 
 /// The fixtures' inputs, and shorter ones.
 fn inputs(model: &str) -> Vec<JobSpec> {
-    let (checkpoint, mut jobs) = (open(model), Vec::new());
+    let checkpoint = open(model);
+    let mut jobs = Vec::new();
     for ExpectedEmbedding { tokens, second_segment, .. } in expected(model).unwrap() {
         for length in [tokens.len(), tokens.len().div_ceil(2), 1] {
             let task = match checkpoint.kind() {

@@ -63,7 +63,8 @@ fn adapted_jobs(adapters: &[&str]) -> Vec<JobSpec> {
 /// The reference worker has a slot for each adapter. The other has one slot for both, and tight settings throughout.
 #[tokio::test]
 async fn no_neighbour_slot_preemption_draft_or_rank_changes_a_bit_of_an_adapters_results() {
-    let (model, allowed) = (tiny("llama"), allow(&fixture("adapters")));
+    let model = tiny("llama");
+    let allowed = allow(&fixture("adapters"));
     let workers = |flags: &[&str]| worker_command(&model, &[&[allowed.as_str()], flags].concat());
     let plain = Plain::of_jobs(&workers, adapted_jobs(&["lora-llama", "lora-llama+rs"])).await;
     plain.compare(workers(&["--kv-tokens=2048", "--speculate=ngram"])).await.unwrap();
@@ -122,7 +123,8 @@ async fn score_repeats_the_processed_log_probs_of_a_rollout() {
         generation.choices.truncate(1);
         generation.stopping.ignore_eos = false;
         generation.sampling = Sampling { temperature, top_k, top_p, min_p, ..Sampling::default() };
-        let (processed, first_position) = (Some(generation.sampling.filters()), rollout.prompt.len() as u32);
+        let processed = Some(generation.sampling.filters());
+        let first_position = rollout.prompt.len() as u32;
         let generated = link.run(&[rollout.clone()]).await.remove(0).results;
 
         let mut expected = Vec::new();
@@ -148,7 +150,8 @@ async fn score_repeats_the_processed_log_probs_of_a_rollout() {
 async fn a_hub_source_is_pinned_to_its_commit_and_nothing_is_asked_about_another_owners() {
     let mut files = trained("llama");
     files.extend(files_of(&adapter_path("lora-llama")));
-    let (hub, home) = (MockHub::serving(files), tempfile::tempdir().unwrap());
+    let hub = MockHub::serving(files);
+    let home = tempfile::tempdir().unwrap();
     let mut command = worker_command(&tiny("llama"), &["--allow-source=acme"]);
     for name in ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"] {
         command.env_remove(name);

@@ -14,10 +14,12 @@ use crate::process::{Server, tiny};
 #[tokio::test]
 async fn a_garbled_job_runs_or_is_refused_and_changes_no_other() {
     let worker = Server::worker(&tiny("llama3"), &["--kv-tokens", "4096"]).await;
-    let (mut link, sound) = (Link::dial(&worker).await, mixed_jobs());
+    let mut link = Link::dial(&worker).await;
+    let sound = mixed_jobs();
     let expected = link.run(&sound).await;
 
-    let (random, mut mixed) = (&mut StdRng::seed_from_u64(0), Vec::new());
+    let random = &mut StdRng::seed_from_u64(0);
+    let mut mixed = Vec::new();
     for job in sound.iter().cycle().take(600) {
         mixed.extend(garble::garbled(&wire::Start::new(0, job), random).take_job());
     }

@@ -168,8 +168,8 @@ async fn a_stream_waits_for_its_only_worker_to_come_back() {
 #[tokio::test]
 async fn a_stopping_worker_takes_a_stream_back_and_finishes_it_if_the_hand_off_fails() {
     // No pages travel to another fingerprint, so the router moves the stream without waiting for a prefetch.
-    let (mut first, mut second) =
-        (Server::worker(&tiny("llama"), &[]).await, Server::worker(&tiny("llama"), &["--kv-bits=8"]).await);
+    let mut first = Server::worker(&tiny("llama"), &[]).await;
+    let mut second = Server::worker(&tiny("llama"), &["--kv-bits=8"]).await;
     let router = Server::router(&[&first, &second], &[]).await;
     drain(&router, &second, false).await;
     let request = GenerateRequest { ignore_eos: true, ..ask("Hi", 3000) };

@@ -27,7 +27,8 @@ fn peak_memory(server: &Server) -> u64 {
 async fn calls_at_several_limits_at_once_change_no_innocent_token_and_take_little_memory() {
     let (router, worker) = pair(&tiny("qwen3"), &["--kv-tokens=32768", "--tool-format=hermes"]).await;
     let innocent = async || router.complete(continue_ids(10..30, 20)).await.unwrap().choices;
-    let (alone, channel) = (innocent().await, router.channel().await);
+    let alone = innocent().await;
+    let channel = router.channel().await;
     let before = [&router, &worker].map(peak_memory);
 
     let storm = async {
@@ -70,7 +71,8 @@ async fn idle_connections(address: &str, count: usize) -> Vec<TcpStream> {
 }
 
 async fn get(address: &str, path: &str) -> Option<String> {
-    let (mut socket, mut response) = (TcpStream::connect(address).await.ok()?, String::new());
+    let mut socket = TcpStream::connect(address).await.ok()?;
+    let mut response = String::new();
     socket.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes()).await.ok()?;
     socket.read_to_string(&mut response).await.ok()?;
     Some(response).filter(|response| response.starts_with("HTTP/1.0 200"))
@@ -88,7 +90,8 @@ async fn idle_connections_stop_neither_probes_nor_links_whatever_the_limit_on_op
     drop((idle, router));
 
     let mut router = limited_router("ulimit -n 256", &worker).await;
-    let (http, mut early_caller) = (router.line("HTTP on ").await, router.inference().await);
+    let http = router.line("HTTP on ").await;
+    let mut early_caller = router.inference().await;
     let _idle = (idle_connections(&http, 270).await, idle_connections(&router.address, 270).await);
     eventually("an HTTP probe", async || get(&http, "/healthz").await).await;
     let probe =

@@ -239,8 +239,8 @@ async fn mixed_routers_both_follow_a_worker_to_its_new_weights() {
 #[ignore = "it needs the last release's binary"]
 async fn mixed_workers_get_only_the_jobs_and_the_weights_that_they_know() {
     let sources = Sources::new();
-    let (old, new) =
-        (Release::Old.worker("llama").await, Server::worker(&tiny("llama"), &[&sources.allow()]).await);
+    let old = Release::Old.worker("llama").await;
+    let new = Server::worker(&tiny("llama"), &[&sources.allow()]).await;
     let router = Release::New.router(&[&old, &new]).await;
     assert_eq!(router.add_adapter("tuned", &sources.adapter(0)).await.unwrap().workers, 1);
     let processed = GenerateRequest { processed_logprobs: true, ..request("llama", 8) };
@@ -259,7 +259,8 @@ async fn mixed_workers_get_only_the_jobs_and_the_weights_that_they_know() {
 
 /// Passes one direction of a connection on, and returns all of it when it ends.
 async fn tap(mut from: OwnedReadHalf, mut to: OwnedWriteHalf) -> Vec<u8> {
-    let (mut all, mut buffer) = (Vec::new(), [0; 4096]);
+    let mut all = Vec::new();
+    let mut buffer = [0; 4096];
     while let Ok(count @ 1..) = from.read(&mut buffer).await {
         all.extend(&buffer[..count]);
         to.write_all(&buffer[..count]).await.ok();
@@ -287,12 +288,15 @@ fn link_body(mut frames: &[u8]) -> Vec<u8> {
 #[ignore = "it writes the fixtures, from the last release's binary"]
 async fn record() {
     const PREFACE_BYTES: usize = 24;
-    let (mut requests, mut responses, mut revisions) = (Vec::new(), Vec::new(), String::new());
+    let mut requests = Vec::new();
+    let mut responses = Vec::new();
+    let mut revisions = String::new();
     std::fs::create_dir_all(release_fixture("")).unwrap();
     for model in ["llama", "llama3", "sdar"] {
         let worker = Release::Old.worker(model).await;
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (tapped, target) = (listener.local_addr().unwrap().to_string(), worker.address.clone());
+        let tapped = listener.local_addr().unwrap().to_string();
+        let target = worker.address.clone();
         let recording = tokio::spawn(async move {
             let (from_router, to_router) = listener.accept().await.unwrap().0.into_split();
             let (from_worker, to_worker) = tokio::net::TcpStream::connect(target).await.unwrap().into_split();

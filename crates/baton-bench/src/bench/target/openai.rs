@@ -159,7 +159,8 @@ mod tests {
     );
 
     fn read(stream: &str, chunk: usize) -> Result<(u64, Usage)> {
-        let (mut events, mut tokens) = (Events::default(), 0);
+        let mut events = Events::default();
+        let mut tokens = 0;
         stream
             .as_bytes()
             .chunks(chunk)

@@ -39,7 +39,8 @@ impl Folder {
     /// Writes pages that are filled with their numbers.
     async fn write(&self, disk: &DiskTier, numbers: impl IntoIterator<Item = u8>) {
         for number in numbers {
-            let (mut page, (sender, pending)) = (self.buffers.allocate(0).unwrap(), oneshot::channel());
+            let mut page = self.buffers.allocate(0).unwrap();
+            let (sender, pending) = oneshot::channel();
             page.fill(number);
             sender.send(Arc::new(page)).ok();
             disk.write(name(number), pending.shared());

@@ -126,7 +126,8 @@ struct FaultyPeer {
 impl FaultyPeer {
     async fn serve(self) -> SocketAddr {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, mut server) = (listener.local_addr().unwrap(), tonic::transport::Server::builder());
+        let address = listener.local_addr().unwrap();
+        let mut server = tonic::transport::Server::builder();
         tokio::spawn(
             server.add_service(PagesServer::new(self)).serve_with_incoming(TcpListenerStream::new(listener)),
         );
@@ -177,8 +178,8 @@ impl Pages for FaultyPeer {
 #[tokio::test]
 async fn a_fetch_that_fails_in_any_way_is_only_a_miss() {
     use Fault::*;
-    let (mut source, target) =
-        (Server::worker(&tiny("llama"), &[]).await, Server::worker(&tiny("llama"), &[]).await);
+    let mut source = Server::worker(&tiny("llama"), &[]).await;
+    let target = Server::worker(&tiny("llama"), &[]).await;
     let (mut to_source, mut to_target) = (Link::dial(&source).await, Link::dial(&target).await);
     for fault in [Lost, Corrupt, Short, Swapped, Misnamed, Cut, Late] {
         let job = long_job(&format!("{fault:?}"));

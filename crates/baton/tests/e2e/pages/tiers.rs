@@ -36,8 +36,8 @@ async fn evicted_and_preempted_pages_come_back_from_host_memory() {
 
 #[tokio::test]
 async fn tiers_that_are_too_small_for_a_prompt_change_nothing() {
-    let (workers, folder) =
-        (|flags: &[&str]| worker_command(&tiny("llama"), flags), tempfile::tempdir().unwrap());
+    let workers = |flags: &[&str]| worker_command(&tiny("llama"), flags);
+    let folder = tempfile::tempdir().unwrap();
     let disk = format!("--kv-disk={}", folder.path().display());
     let cramped = workers(&["--kv-tokens=208", "--kv-host-tokens=32", &disk, "--kv-disk-tokens=80"]);
     Plain::record(&workers).await.compare(cramped).await.unwrap();

@@ -65,7 +65,8 @@ async fn every_rpc_takes_an_adapter_and_no_prefix_crosses_to_another() {
     let mut client = server.inference().await;
     let action = Some(session_request::Action::Generate(request("all", 24)));
     let session = client.session(tokio_stream::once(SessionRequest { id: "one".into(), action })).await;
-    let (mut session, mut tokens) = (session.unwrap().into_inner(), Vec::new());
+    let mut session = session.unwrap().into_inner();
+    let mut tokens = Vec::new();
     while let Some(response) = session.message().await.unwrap() {
         if let Some(session_response::Outcome::Response(response)) = response.outcome
             && let Some(generate_response::Event::Delta(delta)) = response.event

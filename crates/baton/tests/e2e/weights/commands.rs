@@ -9,7 +9,8 @@ use crate::process::{Server, baton, run, serve_command, tiny};
 #[tokio::test]
 async fn the_commands_add_list_pin_update_and_remove() {
     let sources = Sources::new();
-    let (allowed, outside) = (sources.0.path(), adapter_path("lora-llama").display().to_string());
+    let allowed = sources.0.path();
+    let outside = adapter_path("lora-llama").display().to_string();
     let server = Server::start(&mut serve_command(&["--model", &tiny("llama"), &sources.allow()])).await;
     // Run from here, the commands see the sources under relative paths that the worker does not.
     let call = async |line: &str| {
@@ -64,7 +65,8 @@ async fn the_commands_add_list_pin_update_and_remove() {
     let second = output("adapter add tuned ./adapter-1 --replace --base-model=llama").await;
     assert!(!call(&generate).await.0, "the pinned adapter has been replaced");
     let (_, revision, progress) = call("update checkpoint-0 --model=llama").await;
-    let (revision, worker) = (revision.trim(), server.workers().await.remove(0).address);
+    let revision = revision.trim();
+    let worker = server.workers().await.remove(0).address;
     assert_eq!(
         progress,
         format!("[0/1] the checkpoint fits, and is revision {revision}\n[1/1] {worker} has switched\n")

@@ -22,7 +22,8 @@ async fn score_repeats_the_processed_logprobs_of_each_steps_rollouts() {
         processed_logprobs: true,
         ..request(model, 20)
     };
-    let (mut last_revision, mut last_choices) = (None::<String>, Vec::new());
+    let mut last_revision = None::<String>;
+    let mut last_choices = Vec::new();
     for (step, model) in ["policy", "policy", "llama", "llama"].into_iter().enumerate() {
         let revision = match model {
             "llama" => server.update(&sources.checkpoint(step)).await.unwrap().revision,

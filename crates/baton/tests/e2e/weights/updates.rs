@@ -27,7 +27,9 @@ async fn plain_answers(checkpoint: &str, adapter: &str) -> Vec<Answer> {
 #[tokio::test]
 async fn every_stream_through_an_update_has_the_tokens_of_the_revision_that_it_names() {
     let sources = Sources::new();
-    let (adapter, first, second) = (sources.adapter(0), sources.checkpoint(0), sources.checkpoint(1));
+    let adapter = sources.adapter(0);
+    let first = sources.checkpoint(0);
+    let second = sources.checkpoint(1);
     let (old, new) = tokio::join!(plain_answers(&first, &adapter), plain_answers(&second, &adapter));
     assert_ne!(old[0].choices, new[0].choices);
 
