@@ -27,7 +27,7 @@ pub(super) enum Device {
 
 /// What decides a model's memory, apart from the model itself.
 #[derive(Clone, Copy)]
-pub(super) struct Footprint {
+pub(super) struct MemoryNeed {
     /// The ranks that each copy is cut into.
     pub(super) ranks: usize,
     /// The size of each copy's KV pool.
@@ -93,8 +93,8 @@ impl Device {
     }
 
     /// Fails unless there is memory for every copy of the model and its pool.
-    pub(super) fn require_room(self, model: &Checkpoint, footprint: Footprint) -> Result<()> {
-        let Footprint { ranks, kv_tokens, copies } = footprint;
+    pub(super) fn require_room(self, model: &Checkpoint, need: MemoryNeed) -> Result<()> {
+        let MemoryNeed { ranks, kv_tokens, copies } = need;
         let costs = ModelCosts::new(model, ranks)?;
         let rank_bytes = costs.rank_fixed_bytes() + costs.rank_pool_bytes(kv_tokens);
         let free = self.free_bytes()? as u64;

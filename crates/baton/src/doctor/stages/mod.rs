@@ -12,7 +12,7 @@ mod speed;
 mod steps;
 
 use super::Args;
-use super::device::{Device, Footprint};
+use super::device::{Device, MemoryNeed};
 use super::models::{self, TestModel};
 use super::report::Log;
 
@@ -87,7 +87,7 @@ impl Stage {
             else {
                 continue;
             };
-            match device.require_room(&model.checkpoint, Footprint { ranks, kv_tokens: 0, copies: 1 }) {
+            match device.require_room(&model.checkpoint, MemoryNeed { ranks, kv_tokens: 0, copies: 1 }) {
                 Ok(()) => _ = run_model(&model, log),
                 Err(error) => log.skip("the whole model", error),
             }

@@ -6,7 +6,7 @@ use baton_check::{Outcome, Workload};
 use baton_engine::Executor;
 use serde::Serialize;
 
-use crate::doctor::device::{Device, Footprint, Limits, Loaded};
+use crate::doctor::device::{Device, Limits, Loaded, MemoryNeed};
 use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
@@ -50,7 +50,7 @@ pub(super) fn run(
     let context = program.context;
     let kv_tokens =
         workloads(context, MOST_STREAMS).iter().map(|(_, workload)| workload.kv_tokens(program)).max()?;
-    if let Err(error) = device.require_room(&model.checkpoint, Footprint { ranks, kv_tokens, copies: 1 }) {
+    if let Err(error) = device.require_room(&model.checkpoint, MemoryNeed { ranks, kv_tokens, copies: 1 }) {
         log.skip("the workloads", error);
         return None;
     }

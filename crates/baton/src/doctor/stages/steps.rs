@@ -12,7 +12,7 @@ use baton_cpu::CpuOptions;
 use baton_engine::Executor;
 use baton_model::ModelExecutor;
 
-use crate::doctor::device::{Device, Footprint};
+use crate::doctor::device::{Device, MemoryNeed};
 use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
@@ -53,7 +53,7 @@ pub(super) fn run(device: Device, model: &TestModel, ranks: usize, log: &mut Log
     let longest_context = LONGEST_CONTEXT.min(context - DECODE_STEPS);
     let largest_workloads = [decode(LONG_STREAMS, longest_context), decode(*STREAM_COUNTS.last()?, 1)];
     let kv_tokens = largest_workloads.iter().map(|workload| workload.kv_tokens(program)).max()?;
-    if let Err(error) = device.require_room(&model.checkpoint, Footprint { ranks, kv_tokens, copies: 1 }) {
+    if let Err(error) = device.require_room(&model.checkpoint, MemoryNeed { ranks, kv_tokens, copies: 1 }) {
         log.skip(MeasuredRates::CHECK, error);
         return None;
     }

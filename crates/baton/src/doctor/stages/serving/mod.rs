@@ -15,7 +15,7 @@ use tonic::transport::Channel;
 
 use self::calls::{Answer, call};
 use self::fleet::{Fleet, WORKERS};
-use crate::doctor::device::{Device, Footprint};
+use crate::doctor::device::{Device, MemoryNeed};
 use crate::doctor::models::TestModel;
 use crate::doctor::report::Log;
 
@@ -34,10 +34,10 @@ pub(super) fn run(device: Device, model: &TestModel, ranks: usize, log: &mut Log
     let divide_machine = have_own_cards || !is_cuda;
     // The copies of the model that one card, or the host, must hold.
     let copies = if have_own_cards { 1 } else { WORKERS };
-    let footprint = Footprint { ranks, kv_tokens: KV_TOKENS, copies };
+    let need = MemoryNeed { ranks, kv_tokens: KV_TOKENS, copies };
     let jobs = mixed_jobs();
     if let Err(reason) =
-        require_support(model, &jobs).and_then(|()| device.require_room(&model.checkpoint, footprint))
+        require_support(model, &jobs).and_then(|()| device.require_room(&model.checkpoint, need))
     {
         log.skip("two workers", reason);
         return None;
