@@ -12,7 +12,7 @@ mod speed;
 mod steps;
 
 use super::Args;
-use super::device::Device;
+use super::device::{Device, MemoryNeed};
 use super::models::{self, TestModel};
 use super::report::Log;
 
@@ -41,7 +41,7 @@ impl Stage {
     ///
     /// Each stage's own `run` returns `None` if it had to stop early, after logging why.
     pub(super) fn run(self, args: &Args, first: &TestModel, log: &mut Log<'_>) {
-        // A wait for a card times out before its check does, since its error says more than a killed process.
+        // A stuck card must time out before the check does, since the card's error says more than a killed process.
         let device = Device::new(args.device, args.check_timeout() / 4);
         let ranks = args.tensor_parallel.get();
         if self == Self::Libraries {
@@ -87,7 +87,7 @@ impl Stage {
             else {
                 continue;
             };
-            match device.require_room(&model.checkpoint, ranks, 0, 1) {
+            match device.require_room(&model.checkpoint, MemoryNeed { ranks, kv_tokens: 0, copies: 1 }) {
                 Ok(()) => _ = run_model(&model, log),
                 Err(error) => log.skip("the whole model", error),
             }
