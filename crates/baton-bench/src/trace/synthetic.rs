@@ -17,7 +17,7 @@ pub(crate) enum Shape {
     Documents,
     /// One 8,000-token prefix before every prompt.
     HotPrefix,
-    /// Prompts of widely varying length that share empty.
+    /// Prompts of widely varying length that share nothing.
     Unshared,
 }
 

@@ -247,7 +247,7 @@ impl Executor for ModelExecutor {
                     && step.rows.iter().zip(&step.bidirectional).all(is_whole);
                 require(
                     are_whole && step.fed.is_empty(),
-                    "an encoder's input that is not one row and one span",
+                    "an encoder's input that is not one row and one bidirectional range",
                 )?;
             }
             let step = this.steps.share(|copy| {

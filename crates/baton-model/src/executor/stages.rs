@@ -83,13 +83,16 @@ impl StageLimits {
     }
 
     fn check_bidirectional(&self, step: &Step) -> Result<(), DeviceError> {
-        require(step.bidirectional.is_sorted_by(|a, b| a.end <= b.start), "spans that do not rise")?;
+        require(
+            step.bidirectional.is_sorted_by(|a, b| a.end <= b.start),
+            "bidirectional ranges that are out of order",
+        )?;
         for range in &step.bidirectional {
             let row = step.rows.get(step.rows.partition_point(|row| row.inputs.end <= range.start));
             let is_within = row.is_some_and(|row| range.end <= row.inputs.end && row.block == 1);
             require(
                 is_within && (1..=self.longest_bidirectional).contains(&range.len()),
-                "a span that does not fit its row",
+                "a bidirectional range that does not fit its row",
             )?;
         }
         Ok(())
