@@ -213,7 +213,14 @@ impl FleetState {
             self.publish_catalog(now);
         }
         self.advance_admin(now);
+        self.carry_out_decisions(now);
+        // New requests have been placed by now, so those that are still queued really have to wait.
         self.review_spills(now);
+        self.review_holds(now);
+        debug_assert!(!self.jobs.is_empty() || self.holds_nothing(), "{:?}", self.dispatcher.counts());
+    }
+
+    fn carry_out_decisions(&mut self, now: Instant) {
         for decision in self.dispatcher.poll(now - self.epoch) {
             match decision {
                 Decision::Start(start) => self.start(now, start),
@@ -222,8 +229,6 @@ impl FleetState {
                 Decision::Fail { ticket, error } => self.finish_job(ticket, Err(error)),
             }
         }
-        self.review_holds(now);
-        debug_assert!(!self.jobs.is_empty() || self.holds_nothing(), "{:?}", self.dispatcher.counts());
     }
 
     fn start(&mut self, now: Instant, start: Start) {
