@@ -138,7 +138,11 @@ def vllm(model: ModelVariant) -> Iterator[Engine]:
             raise SystemExit("vLLM did not finish the workload")
         return elapsed
 
-    yield seconds
+    try:
+        yield seconds
+    finally:
+        # Otherwise its processes live on beside the next model's, and Python waits for them when it exits.
+        engine.llm_engine.engine_core.shutdown()
 
 
 @dataclass(frozen=True)
