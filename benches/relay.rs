@@ -82,14 +82,14 @@ impl InstantWorker {
                 biased;
                 request = commands.message() => match request?.and_then(|request| request.command) {
                     Some(LinkCommand::Start(wire::Start { id, .. })) => {
-
                         vec![(id, Report::Accepted), token(id, positions.entry(id).or_default())]
                     }
                     Some(LinkCommand::Cancel(id)) => {
                         positions.remove(&id);
                         continue;
                     }
-                    _ => return Ok(()),
+                    Some(_) => continue,
+                    None => return Ok(()),
                 },
                 _ = steps.tick(), if positions.len() == STREAMS => {
                     positions.iter_mut().map(|(&id, position)| token(id, position)).collect()
@@ -195,8 +195,9 @@ async fn next_tokens(stream: &mut Streaming<GenerateResponse>) -> Result<usize> 
 
 async fn relay(period: Duration) -> Result<()> {
     let pair = Pair::start(period).await?;
-    let (counts, mut readers) =
-        (Arc::new([AtomicU64::new(0), AtomicU64::new(0)]), JoinSet::<Result<()>>::new());
+    // The tokens, and the deltas that brought them.
+    let counts = Arc::new([AtomicU64::new(0), AtomicU64::new(0)]);
+    let mut readers = JoinSet::<Result<()>>::new();
     for _ in 0..CONNECTIONS {
         let channel = pair.router.clone().initial_connection_window_size(1 << 30).connect().await?;
         for mut stream in
