@@ -51,6 +51,6 @@ pub use role::Role;
 pub use rules::{MaskTask, Rules};
 pub use sampling::{Dry, Filters, Sampling};
 pub use step_cost::{AttentionCost, AttentionWork, OtherExperts, StepCost, StepShape};
-pub use text::{decode_text, read_text, without_bom};
+pub use text::{decode_stream, decode_text, read_text, without_bom};
 pub use tier::{CopyRates, Tier, TierPages};
 pub use window::Window;

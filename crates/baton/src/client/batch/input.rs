@@ -6,7 +6,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use encoding_rs_io::DecodeReaderBytesBuilder;
+use baton_core::decode_stream;
 use serde_json::{Map, Value};
 
 const ROUTES: [&str; 6] = [
@@ -37,7 +37,7 @@ struct RawLine {
     bytes: Vec<u8>,
 }
 
-/// The lines that are not blank. The file is decoded as a stream, since it may be larger than the memory.
+/// The lines that are not blank.
 fn raw_lines(path: &Path) -> Result<impl Iterator<Item = Result<RawLine>>> {
     let unreadable = || format!("cannot read {}", path.display());
     let file = File::open(path).with_context(unreadable)?;
@@ -46,8 +46,7 @@ fn raw_lines(path: &Path) -> Result<impl Iterator<Item = Result<RawLine>>> {
         "{} is not a plain file, which a batch needs to go on after a stop",
         path.display()
     );
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file);
-    let lines = BufReader::new(text).split(b'\n').zip(1..);
+    let lines = BufReader::new(decode_stream(file)).split(b'\n').zip(1..);
     let lines =
         lines.map(move |(line, number)| Ok(RawLine { number, bytes: line.with_context(unreadable)? }));
     Ok(lines.filter(|line| !line.as_ref().is_ok_and(|line| line.bytes.trim_ascii().is_empty())))
