@@ -6,6 +6,8 @@ use baton_core::{
 };
 
 /// Jobs of every kind, whose prompts end before, on and after page edges and share prefixes.
+///
+/// A golden file records their results for each fingerprint, so a new setting belongs in a job of its own test.
 pub fn mixed_jobs() -> Vec<JobSpec> {
     let job = |family: u32, length: u32, task| JobSpec {
         prompt: (0..length).map(|at| TokenId(40 + (family * 31 + at % 23 * at % 23 * 7) % 300)).collect(),

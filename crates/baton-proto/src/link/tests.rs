@@ -89,6 +89,9 @@ fn a_start_carries_the_least_version_that_it_needs() {
     let start = wire::Start::new(7, &job(Task::Generate(Box::default())));
     assert_eq!(start.version, 1);
     assert_eq!(start.even_if_draining().version, 2);
+    let sampling = Sampling { allowed_tokens: vec![TokenId(1)], ..Sampling::default() };
+    let restricted = job(Task::Generate(Box::new(Generation { sampling, ..Generation::default() })));
+    assert_eq!(wire::Start::new(7, &restricted).version, 3);
     for job in [
         JobSpec { adapter: Some(adapter()), ..job(Task::Embed(Pooling::Last)) },
         job(Task::Generate(Box::new(Generation { processed_logprobs: true, ..Generation::default() }))),

@@ -237,7 +237,7 @@ async fn a_setting_that_cannot_apply_is_refused_by_name() {
         request.chat.insert(ChatOptions { tools, ..ChatOptions::default() })
     }
     type Change = fn(&mut GenerateRequest);
-    let changes: [(Change, &str); 16] = [
+    let changes: [(Change, &str); _] = [
         (
             |r| r.constraint = Some(Constraint { kind: Some(constraint::Kind::Regex("a".into())) }),
             "constraint is set",

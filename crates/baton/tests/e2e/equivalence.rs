@@ -145,9 +145,9 @@ async fn no_chunk_size_thread_count_pool_or_pipeline_changes_a_bit() {
 }
 
 #[tokio::test]
-async fn it_holds_for_restricted_tokens_and_strict_tools() {
+async fn it_holds_for_further_samplers_and_strict_tools() {
     const TOOL_CALL: TokenId = TokenId(510);
-    let changes: [fn(&mut Generation); 3] = [
+    let changes: [fn(&mut Generation); _] = [
         |job| job.sampling.allowed_tokens = (70..74).map(TokenId).collect(),
         |job| {
             job.sampling.logit_bias = vec![(TokenId(70), 40.0), (TokenId(71), 40.0)];
