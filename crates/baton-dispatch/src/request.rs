@@ -38,7 +38,7 @@ pub struct Request {
     /// The output tokens that those choices start from, summed.
     pub resumed_tokens: u32,
     /// Whether it continues earlier work: a stream of an earlier call, or a call that has several jobs.
-    pub resumes: bool,
+    pub is_continuation: bool,
     /// Only workers that know this version of the link serve it.
     pub link_version: u32,
     /// See [`Job::max_length`]. Only workers whose pool holds this many tokens serve it.
@@ -76,7 +76,7 @@ impl Request {
             cacheable_tokens: job.cacheable_tokens() as u32,
             sequences,
             resumed_tokens,
-            resumes: resumed_tokens > 0,
+            is_continuation: resumed_tokens > 0,
             max_length: job.max_length() as u32,
             ..Self::default()
         }

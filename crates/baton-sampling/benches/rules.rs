@@ -11,7 +11,7 @@ use baton_core::{
     Constraint, Draw, Dry, Generation, Job, JobSpec, ModelCard, PageHash, Priority, Sampling, Stopping, Task,
     TokenId,
 };
-use baton_sampling::{JobRules, ModelRules, Start};
+use baton_sampling::{ChoiceState, JobRules, ModelRules};
 use baton_text::TextModel;
 use rand::{Rng, SeedableRng};
 
@@ -93,7 +93,7 @@ fn prompt(length: usize, vocab_size: u32) -> Vec<TokenId> {
 }
 
 fn time_per_token(plan: &JobRules, output: &[TokenId]) -> Result<Duration> {
-    let Start::Running(mut rules) = plan.start(0, &[])? else {
+    let ChoiceState::Running(mut rules) = plan.start(0, &[])? else {
         return Err("the choice ended at once".into());
     };
     let mut draw = Draw::default();

@@ -103,7 +103,7 @@ pub struct JobRules<'a> {
 }
 
 /// The state of a choice after the tokens that it resumes from.
-pub enum Start {
+pub enum ChoiceState {
     /// It has more tokens to come.
     Running(Box<dyn Rules>),
     /// The last of the given tokens ended it.
@@ -124,7 +124,7 @@ impl JobRules<'_> {
     /// Starts a choice by replaying the output that it already has, which is usually none.
     ///
     /// Tokens that these rules could not have produced are a [`Reason::ResumeMismatch`].
-    pub fn start(&self, choice: u32, given: &[TokenId]) -> Result<Start> {
+    pub fn start(&self, choice: u32, given: &[TokenId]) -> Result<ChoiceState> {
         let mut rules = ChoiceRules::new(self, choice)?;
         if self.generation.diffusion.is_some() && rules.has_processors() {
             return Err(Error::invalid("a custom logit processor cannot run on a block-diffusion model"));
@@ -137,7 +137,7 @@ impl JobRules<'_> {
         for (place, &token) in given.iter().enumerate() {
             match rules.accept(token) {
                 Ok(None) => {}
-                Ok(Some(ending)) if place + 1 == given.len() => return Ok(Start::Ended(ending)),
+                Ok(Some(ending)) if place + 1 == given.len() => return Ok(ChoiceState::Ended(ending)),
                 Ok(Some(_)) => return Err(mismatch(place + 1, "the choice had already ended")),
                 Err(error) if error.reason == Reason::ResumeMismatch => {
                     return Err(mismatch(place, &error.message));
@@ -145,6 +145,6 @@ impl JobRules<'_> {
                 Err(error) => return Err(error),
             }
         }
-        Ok(Start::Running(Box::new(rules)))
+        Ok(ChoiceState::Running(Box::new(rules)))
     }
 }

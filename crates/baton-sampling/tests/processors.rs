@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use baton_core::{Draw, Reason, Result, TokenId};
-use baton_sampling::{LogitProcessor, Logits, ProcessorFactory, Start};
+use baton_sampling::{ChoiceState, LogitProcessor, Logits, ProcessorFactory};
 
 use crate::support::Request;
 
@@ -51,7 +51,9 @@ fn a_panic_in_a_processor_becomes_its_requests_error() {
     let run = |method, given: &[TokenId]| -> Result<()> {
         let request = Request::new("qwen");
         let model_rules = request.model_rules().with_processor(Arc::new(Panicking(method)));
-        let Start::Running(mut rules) = model_rules.plan(&request.job())?.start(0, given)? else { panic!() };
+        let ChoiceState::Running(mut rules) = model_rules.plan(&request.job())?.start(0, given)? else {
+            panic!()
+        };
         assert!(!rules.needs_logits());
         rules.prepare(&mut Draw::default(), None)?;
         rules.accept(TokenId(30)).map(drop)

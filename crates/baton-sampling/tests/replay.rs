@@ -1,5 +1,5 @@
 use baton_core::{Constraint, Dry, Generation, Reason, TokenId, ToolChoice};
-use baton_sampling::Start;
+use baton_sampling::ChoiceState;
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
 use rand::{Rng, SeedableRng};
@@ -52,7 +52,9 @@ fn a_choice_resumed_anywhere_draws_and_ends_the_same() {
             let draws = [prepare(rules.as_mut()), prepare(rules.as_mut())];
             assert!(draws.iter().all(|draw| *draw == walk.draws[cut]), "seed {seed}, cut {cut}");
         }
-        assert!(matches!(plan.start(0, &walk.tokens), Ok(Start::Ended(ending)) if ending == walk.ending));
+        assert!(
+            matches!(plan.start(0, &walk.tokens), Ok(ChoiceState::Ended(ending)) if ending == walk.ending)
+        );
         let too_many = plan.start(0, &[&walk.tokens[..], &[TokenId(30)]].concat());
         assert_eq!(too_many.err().unwrap().reason, Reason::ResumeMismatch);
     }

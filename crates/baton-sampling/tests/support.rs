@@ -6,7 +6,7 @@ use baton_core::{
     Draw, Ending, Generation, Job, JobSpec, ModelCard, PageHash, Priority, Result, Rules, Stopping, Task,
     TextFiles, TokenId, Tool, ToolChoice, ToolUse,
 };
-use baton_sampling::{ModelRules, Start};
+use baton_sampling::{ChoiceState, ModelRules};
 use baton_text::{Chat, Delta, Message, OutputPlan, TextModel};
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -104,7 +104,7 @@ impl Request {
         ModelRules::new(Arc::clone(&self.text), self.card.clone())
     }
 
-    pub(crate) fn start(&self, given: &[TokenId]) -> Result<Start> {
+    pub(crate) fn start(&self, given: &[TokenId]) -> Result<ChoiceState> {
         self.model_rules().plan(&self.job())?.start(0, given)
     }
 
@@ -112,8 +112,8 @@ impl Request {
     #[track_caller]
     pub(crate) fn ending(&self, given: &[TokenId]) -> Option<Ending> {
         match self.start(given).unwrap() {
-            Start::Running(_) => None,
-            Start::Ended(ending) => Some(ending),
+            ChoiceState::Running(_) => None,
+            ChoiceState::Ended(ending) => Some(ending),
         }
     }
 
@@ -191,10 +191,10 @@ pub(crate) struct Walk {
 }
 
 #[track_caller]
-pub(crate) fn running(start: Result<Start>) -> Box<dyn Rules> {
+pub(crate) fn running(start: Result<ChoiceState>) -> Box<dyn Rules> {
     match start.unwrap() {
-        Start::Running(rules) => rules,
-        Start::Ended(ending) => panic!("the choice ended: {ending:?}"),
+        ChoiceState::Running(rules) => rules,
+        ChoiceState::Ended(ending) => panic!("the choice ended: {ending:?}"),
     }
 }
 

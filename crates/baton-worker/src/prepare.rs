@@ -6,7 +6,7 @@ use std::sync::Arc;
 use baton_core::{Draw, Ending, Error, Job, JobSpec, PageHash, Reason, Result, Rules, Task};
 use baton_engine::BYTES_PER_TOKEN;
 use baton_model::Adapter;
-use baton_sampling::Start;
+use baton_sampling::ChoiceState;
 use tokio::sync::oneshot;
 
 use crate::adapters::Adapters;
@@ -192,14 +192,14 @@ fn prepare(
         for (choice, given) in generation.running_choices() {
             check_cancelled()?;
             match plan.start(choice, given)? {
-                Start::Running(mut rules) => {
+                ChoiceState::Running(mut rules) => {
                     if replayed > REPLAYED_BYTES {
                         rules.suspend();
                     }
                     replayed += rules.running_bytes();
                     running.push((choice, rules));
                 }
-                Start::Ended(ending) => ended.push((choice, ending)),
+                ChoiceState::Ended(ending) => ended.push((choice, ending)),
             }
         }
     }

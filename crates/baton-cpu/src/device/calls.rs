@@ -1,4 +1,4 @@
-//! Runs each kernel of a plan. A new operation needs an arm in [`ForwardPass::run_alone`], and nothing else here.
+//! Runs each kernel of a plan. A new operation needs an arm in [`ForwardPass::run_unfused`], and nothing else here.
 
 use baton_engine::Step;
 use baton_model::Program;
@@ -51,7 +51,7 @@ pub(super) struct ForwardPass<'a> {
 impl ForwardPass<'_> {
     pub(super) fn run<L: Lanes>(&mut self, lanes: L, kernel: &Kernel) -> Result<(), CpuError> {
         match kernel {
-            Kernel::Alone(op) => self.run_alone(lanes, op)?,
+            Kernel::Unfused(op) => self.run_unfused(lanes, op)?,
             Kernel::Gated { matmul: Op::MatMul(matmul), activate } => {
                 self.matmul(lanes, matmul, Some(activate))
             }
@@ -67,7 +67,7 @@ impl ForwardPass<'_> {
         Ok(())
     }
 
-    fn run_alone<L: Lanes>(&mut self, lanes: L, op: &Op) -> Result<(), CpuError> {
+    fn run_unfused<L: Lanes>(&mut self, lanes: L, op: &Op) -> Result<(), CpuError> {
         let program = self.program;
         let weights = self.weights;
         let threads = &mut *self.threads;

@@ -47,7 +47,7 @@ impl<'a> Matcher<'a> {
         match op {
             Op::Activate(activate) => match self.gate_matmul([activate.gate, activate.up]) {
                 Some(matmul) => Kernel::Gated { matmul: matmul.clone(), activate: activate.clone() },
-                None => Kernel::Alone(op.clone()),
+                None => Kernel::Unfused(op.clone()),
             },
             Op::WriteKv(write) => {
                 Kernel::WriteKv { write: write.clone(), keys: self.head_source(write.keys, write.layer) }
@@ -57,7 +57,7 @@ impl<'a> Matcher<'a> {
                 queries: self.head_source(attend.queries, attend.layer),
                 sink_queries: self.head_source(attend.sink_queries.unwrap_or(attend.queries), attend.layer),
             },
-            _ => Kernel::Alone(op.clone()),
+            _ => Kernel::Unfused(op.clone()),
         }
     }
 
@@ -115,7 +115,7 @@ fn fuse_adds(program: &Program, calls: Vec<Call>) -> Vec<Call> {
         calls.iter().map(Call::outputs).filter(|outputs| outputs.len() > 1).flatten().collect();
     let mut fused: Vec<Call> = Vec::new();
     for (index, call) in calls.into_iter().enumerate() {
-        if let Kernel::Alone(Op::Add(add @ Add { residual, update, .. })) = &call.kernel
+        if let Kernel::Unfused(Op::Add(add @ Add { residual, update, .. })) = &call.kernel
             && let Some(previous) = fused.last_mut()
             && previous.add.is_none()
             && previous.outputs() == [*update]

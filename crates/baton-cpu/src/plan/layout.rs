@@ -63,7 +63,8 @@ struct Allocation {
 
 impl Layout {
     pub(super) fn new(program: &Program, calls: &[Call], fusion: Fusion) -> Self {
-        let keep_wanted = calls.iter().position(|call| matches!(call.kernel, Kernel::Alone(Op::KeepWanted)));
+        let keep_wanted =
+            calls.iter().position(|call| matches!(call.kernel, Kernel::Unfused(Op::KeepWanted)));
         let is_kept = |allocation: &Allocation| {
             keep_wanted.is_some_and(|at| allocation.first_call < at && at < allocation.last_call)
         };

@@ -38,11 +38,11 @@ impl Plan {
         let calls = match fusion {
             Fusion::On => fuse::fuse(program),
             Fusion::Off => {
-                program.ops.iter().map(|op| Call::new(program, Kernel::Alone(op.clone()))).collect()
+                program.ops.iter().map(|op| Call::new(program, Kernel::Unfused(op.clone()))).collect()
             }
         };
         let pauses =
-            (0..calls.len()).filter(|&index| matches!(calls[index].kernel, Kernel::Alone(Op::Pause)));
+            (0..calls.len()).filter(|&index| matches!(calls[index].kernel, Kernel::Unfused(Op::Pause)));
         Self {
             stage_starts: [0].into_iter().chain(pauses).chain([calls.len()]).collect(),
             layout: Layout::new(program, &calls, fusion),
@@ -98,7 +98,7 @@ pub(crate) struct Call {
 
 /// One operation, or several neighbours that a kernel does at once.
 pub(crate) enum Kernel {
-    Alone(Op),
+    Unfused(Op),
     /// A `MatMul` or an `ExpertMatMul` of a gate and an up projection, and their activation.
     Gated {
         matmul: Op,
@@ -157,22 +157,26 @@ impl Kernel {
             buffers.iter().map(|&id| program[id].name.as_str()).collect::<Vec<_>>().join(", ")
         };
         match self {
-            Self::Alone(Op::MatMul(matmul)) => format!("matmul ({})", names(&matmul.outputs)),
-            Self::Alone(Op::ExpertMatMul(matmul)) => format!("expert matmul ({})", names(&matmul.outputs)),
+            Self::Unfused(Op::MatMul(matmul)) => format!("matmul ({})", names(&matmul.outputs)),
+            Self::Unfused(Op::ExpertMatMul(matmul)) => format!("expert matmul ({})", names(&matmul.outputs)),
             Self::Gated { matmul: Op::ExpertMatMul(_), .. } => "expert matmul (gated)".to_owned(),
             Self::Gated { .. } => "matmul (gated)".to_owned(),
-            Self::Alone(Op::Logits(_)) => "matmul (logits)".to_owned(),
-            Self::Alone(Op::HeadMatMul(matmul)) => format!("head matmul ({})", names(&[matmul.output])),
-            Self::Alone(Op::WriteKv(_) | Op::WriteLatent(_)) | Self::WriteKv { .. } => "write KV".to_owned(),
-            Self::Alone(Op::Attend(_) | Op::AttendLatent(_)) | Self::Attend { .. } => "attention".to_owned(),
-            Self::Alone(Op::KeepWanted) => "keep wanted".to_owned(),
-            Self::Alone(op) => op.name().to_lowercase(),
+            Self::Unfused(Op::Logits(_)) => "matmul (logits)".to_owned(),
+            Self::Unfused(Op::HeadMatMul(matmul)) => format!("head matmul ({})", names(&[matmul.output])),
+            Self::Unfused(Op::WriteKv(_) | Op::WriteLatent(_)) | Self::WriteKv { .. } => {
+                "write KV".to_owned()
+            }
+            Self::Unfused(Op::Attend(_) | Op::AttendLatent(_)) | Self::Attend { .. } => {
+                "attention".to_owned()
+            }
+            Self::Unfused(Op::KeepWanted) => "keep wanted".to_owned(),
+            Self::Unfused(op) => op.name().to_lowercase(),
         }
     }
 
     fn inputs(&self) -> Vec<BufferId> {
         match self {
-            Self::Alone(op) | Self::Gated { matmul: op, .. } => op.inputs(),
+            Self::Unfused(op) | Self::Gated { matmul: op, .. } => op.inputs(),
             Self::WriteKv { write, keys } => vec![keys.buffer, write.values],
             Self::Attend { queries, sink_queries, .. } => vec![queries.buffer, sink_queries.buffer],
         }
@@ -180,7 +184,7 @@ impl Kernel {
 
     fn outputs(&self) -> Vec<BufferId> {
         match self {
-            Self::Alone(op) => op.outputs(),
+            Self::Unfused(op) => op.outputs(),
             Self::Gated { activate, .. } => vec![activate.output],
             Self::WriteKv { .. } => Vec::new(),
             Self::Attend { attend, .. } => vec![attend.output],
@@ -190,7 +194,7 @@ impl Kernel {
     /// The kernel's input, if it is a plain or gated `MatMul`. Only those can read [`Form::Inputs`].
     fn matmul_input(&self) -> Option<BufferId> {
         match self {
-            Self::Alone(Op::MatMul(matmul)) | Self::Gated { matmul: Op::MatMul(matmul), .. } => {
+            Self::Unfused(Op::MatMul(matmul)) | Self::Gated { matmul: Op::MatMul(matmul), .. } => {
                 Some(matmul.input)
             }
             _ => None,

@@ -42,7 +42,7 @@ pub(crate) struct RequestEntry {
 impl RequestEntry {
     /// Whether a worker has accepted the request or it resumes an earlier call. It must then stay on its revision.
     pub(crate) fn has_begun(&self) -> bool {
-        self.accepted || self.request.resumes
+        self.accepted || self.request.is_continuation
     }
 
     /// Whether the worker could run it, draining or not.

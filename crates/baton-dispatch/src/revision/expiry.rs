@@ -73,7 +73,7 @@ impl RevisionState {
     fn longest_wait_of(&self, entry: &RequestEntry) -> Option<Duration> {
         // Only a new request fails at once if no worker can read its adapter. A stream waits, since the worker that
         // had the adapter may link again.
-        let is_new = entry.output_tokens == 0 && !entry.request.resumes;
+        let is_new = entry.output_tokens == 0 && !entry.request.is_continuation;
         let is_unreadable =
             is_new && entry.source_error.is_some() && !self.workers().any(|worker| entry.can_run_on(worker));
         if self.retired || is_unreadable {

@@ -16,7 +16,7 @@ fn random_request(random: &mut StdRng, now: Duration) -> Request {
         max_length: tokens + random.random_range(1..300),
         deadline: random.random_bool(0.2).then(|| now + Duration::from_millis(random.random_range(0..3000))),
         explain: random.random(),
-        resumes: random.random_bool(0.2),
+        is_continuation: random.random_bool(0.2),
         link_version: random.random_range(1..=2),
         adapter: random
             .random_bool(0.3)

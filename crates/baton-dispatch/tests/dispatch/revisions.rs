@@ -70,7 +70,7 @@ fn requests_outwait_a_switch_and_then_hear_that_their_revision_is_gone() {
     fleet.dispatcher.set_switching(fleet.now, worker, true);
     fleet.drain(worker, true);
     fleet.submit(request(1, 20));
-    fleet.submit(Request { resumes: true, ..request(2, 20) });
+    fleet.submit(Request { is_continuation: true, ..request(2, 20) });
     fleet.wait(Duration::from_secs(600));
     fleet.crash(worker);
     fleet.wait(Duration::from_secs(29));

@@ -122,7 +122,7 @@ impl RequestContext {
     }
 
     /// Wraps a job for the fleet. This hashes the prompt, so it belongs in `Api::compute`.
-    pub(super) fn submission(&self, job: Job, backlog: usize) -> Submission {
+    pub(super) fn submission(&self, job: Job, max_unread: usize) -> Submission {
         let card = &self.model.card;
         let mut request = Request::new(&job, &card.revision, self.model.page_tokens);
         // This link version tells the worker that the input ends in the tokenizer's closing token. Routers of earlier
@@ -137,7 +137,7 @@ impl RequestContext {
             request_id: self.request_id.clone(),
             record: Arc::clone(&self.record),
             metrics: Arc::clone(&self.model.metrics),
-            backlog,
+            max_unread,
         }
     }
 }

@@ -88,7 +88,7 @@ impl Api {
         let size = RequestSize::of_generate(&request).with_images(&context.images);
         let call = &context.call;
         let shared = Arc::clone(&context);
-        let max_unread_tokens = self.backlog.div_ceil(call.prompts);
+        let max_unread_tokens = self.max_unread.div_ceil(call.prompts);
         let preparing = self.compute(call, size, move || {
             prepare(&shared, request, original_resume_token, choices, max_unread_tokens)
         });

@@ -154,7 +154,7 @@ impl Api {
         loop {
             for index in waiting.drain(..room.min(waiting.len())) {
                 let mut submission = submissions[index].clone();
-                submission.request.resumes = precedes_drain || admitted;
+                submission.request.is_continuation = precedes_drain || admitted;
                 submission.request.may_spill = false;
                 let handle = self.fleet.submit(submission);
                 running.push(async move { (index, handle.collect().await) });

@@ -44,19 +44,19 @@ pub(crate) use stream::{GenerationStream, cancelling};
 pub(crate) struct Api {
     pub(crate) fleet: Fleet,
     image_loader: Arc<ImageLoader>,
-    backlog: usize,
+    max_unread: usize,
     queues: Arc<WorkQueues>,
     score_budget: score::WindowBudget,
 }
 
 impl Api {
-    /// `backlog` is the most tokens that may wait for one caller. `memory` is the bytes for parsing and
+    /// `max_unread` is the most tokens that may wait for one caller. `memory` is the bytes for parsing and
     /// tokenizing.
-    pub(crate) fn new(fleet: Fleet, images: ImageLoader, backlog: usize, memory: usize) -> Self {
+    pub(crate) fn new(fleet: Fleet, images: ImageLoader, max_unread: usize, memory: usize) -> Self {
         Self {
             fleet,
             image_loader: Arc::new(images),
-            backlog,
+            max_unread,
             queues: Arc::new(WorkQueues::new(memory)),
             score_budget: score::WindowBudget::new(memory),
         }
@@ -68,7 +68,7 @@ impl Api {
         if !is_admitted {
             return Ok(self.fleet.submit(submission));
         }
-        submission.request.resumes = true;
+        submission.request.is_continuation = true;
         submission.request.may_spill = false;
         loop {
             let mut handle = self.fleet.submit(submission.clone());

@@ -122,7 +122,7 @@ fn scoring(context: &RequestContext, resumed: &Job, choice: u32) -> Result<Submi
     let job =
         context.job([&resumed.prompt, received].concat(), resumed.media.clone(), Task::Score(scoring))?;
     let mut submission = context.submission(job, received.len() + 1);
-    submission.request.resumes = true;
+    submission.request.is_continuation = true;
     Ok(submission)
 }
 
@@ -142,11 +142,11 @@ fn replay(context: &RequestContext, resumed: &Submission) -> Result<Submission> 
     generation.logprobs = Some(0);
     generation.stopping.max_tokens = Some(longest as u32);
     generation.stopping.min_tokens = generation.stopping.min_tokens.min(longest as u32);
-    let backlog = longest * generation.running_choices().count() + 1;
+    let max_unread = longest * generation.running_choices().count() + 1;
     let job =
         context.job(resumed.prompt.clone(), resumed.media.clone(), Task::Generate(Box::new(generation)))?;
-    let mut submission = context.submission(job, backlog);
-    submission.request.resumes = true;
+    let mut submission = context.submission(job, max_unread);
+    submission.request.is_continuation = true;
     submission.request.fingerprint = fingerprint;
     Ok(submission)
 }

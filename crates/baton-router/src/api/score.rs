@@ -172,7 +172,7 @@ impl Scorer {
         let positions = (self.api.score_budget.next_bytes() / position_bytes).max(1);
         let last =
             window_end(&self.job.media, first_position as usize + positions - 1).min(self.job.prompt.len());
-        let backlog = last + 2 - first_position as usize;
+        let max_unread = last + 2 - first_position as usize;
 
         let context = Arc::clone(&self.context);
         let job = Arc::clone(&self.job);
@@ -183,7 +183,7 @@ impl Scorer {
             let prompt = job.prompt[..job.prompt.len().min(last + 1)].to_vec();
             let media = job.media.iter().filter(|item| extent(&item.spans).start < prompt.len());
             let media = media.cloned().collect();
-            Ok(context.submission(context.job(prompt, media, Task::Score(scoring))?, backlog))
+            Ok(context.submission(context.job(prompt, media, Task::Score(scoring))?, max_unread))
         });
         let mut submission = submission.await?;
         let paid_tokens = std::mem::replace(&mut self.paid_tokens, submission.request.prompt_tokens);

@@ -64,13 +64,13 @@ pub(super) struct JobSender {
 /// Charges each report to the call, from when it is sent until the call has handled it.
 pub(super) struct ReportSender {
     sender: mpsc::Sender<Report>,
-    backlog: Arc<Charge>,
+    unread_charge: Arc<Charge>,
 }
 
 impl ReportSender {
     pub(super) fn try_send(&self, report: Report) -> Result<(), TrySendError<()>> {
         let room = self.sender.try_reserve()?;
-        self.backlog.add(report_bytes(&report));
+        self.unread_charge.add(report_bytes(&report));
         room.send(report);
         Ok(())
     }
@@ -118,7 +118,7 @@ pub(crate) struct JobHandle {
     pub(crate) canceller: Canceller,
     placed: oneshot::Receiver<Placement>,
     reports: mpsc::Receiver<Report>,
-    backlog: Arc<Charge>,
+    unread_charge: Arc<Charge>,
     /// The size of the reports that the latest poll returned. They stay charged until the next poll.
     taken_bytes: usize,
     outcome: oneshot::Receiver<Result<JobOutcome>>,
@@ -131,23 +131,23 @@ pub(crate) struct JobHandle {
 impl JobHandle {
     pub(super) fn open(
         orders: mpsc::UnboundedSender<Order>,
-        backlog: usize,
+        max_unread: usize,
         account: &Account,
     ) -> (Self, JobSender) {
         let (placed_sender, placed) = oneshot::channel();
-        let (report_sender, reports) = mpsc::channel(backlog);
+        let (report_sender, reports) = mpsc::channel(max_unread);
         let (outcome_sender, outcome) = oneshot::channel();
-        let backlog = Arc::new(account.charge(0));
+        let unread_charge = Arc::new(account.charge(0));
         let sender = JobSender {
             placed: Some(placed_sender),
-            reports: ReportSender { sender: report_sender, backlog: Arc::clone(&backlog) },
+            reports: ReportSender { sender: report_sender, unread_charge: Arc::clone(&unread_charge) },
             outcome: outcome_sender,
         };
         let handle = Self {
             canceller: Canceller { orders, ticket: TicketCell::default() },
             placed,
             reports,
-            backlog,
+            unread_charge,
             taken_bytes: 0,
             outcome,
             placement: None,
@@ -156,7 +156,7 @@ impl JobHandle {
         (handle, sender)
     }
 
-    pub(super) fn ticket(&self) -> TicketCell {
+    pub(super) fn ticket_cell(&self) -> TicketCell {
         Arc::clone(&self.canceller.ticket)
     }
 
@@ -181,7 +181,7 @@ impl JobHandle {
     /// Appends the waiting reports to `reports`. It must not be polled again after an error or
     /// [`Progress::Over`].
     pub(crate) fn poll(&mut self, cx: &mut Context, reports: &mut Vec<Report>) -> Poll<Result<Progress>> {
-        self.backlog.subtract(std::mem::take(&mut self.taken_bytes));
+        self.unread_charge.subtract(std::mem::take(&mut self.taken_bytes));
         let taken = ready!(self.reports.poll_recv_many(cx, reports, BATCH));
         if taken > 0 {
             self.taken_bytes = reports.iter().rev().take(taken).map(report_bytes).sum();

@@ -25,7 +25,7 @@ pub(crate) struct Submission {
     pub(crate) record: Arc<RequestRecord>,
     pub(crate) metrics: Arc<ModelMetrics>,
     /// The most reports that may wait for the call. One more ends the job with SLOW_CALLER.
-    pub(crate) backlog: usize,
+    pub(crate) max_unread: usize,
 }
 
 pub(super) struct TrackedJob {
@@ -201,9 +201,9 @@ impl TrackedJob {
             // A call that has dropped its handle has already sent a cancel.
             Ok(()) | Err(TrySendError::Closed(_)) => Ok(()),
             Err(TrySendError::Full(_)) => {
-                let backlog = self.sender.reports.max_capacity();
+                let max_unread = self.sender.reports.max_capacity();
                 let message =
-                    format!("the caller fell over {backlog} tokens behind its stream; {RETRY_ADVICE}");
+                    format!("the caller fell over {max_unread} tokens behind its stream; {RETRY_ADVICE}");
                 Err(Error::new(Reason::SlowCaller, message))
             }
         }

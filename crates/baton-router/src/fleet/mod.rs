@@ -71,7 +71,8 @@ struct NewJob {
     job: TrackedJob,
     /// What the dispatcher needs to know of the job.
     request: baton_dispatch::Request,
-    ticket: TicketCell,
+    /// Admission puts the ticket here, so that the call can cancel the job.
+    ticket_cell: TicketCell,
 }
 
 /// What a link tells the fleet.
@@ -115,9 +116,10 @@ impl Fleet {
     /// Submits a job. A refusal comes through the handle, like any other failure.
     pub(crate) fn submit(&self, submission: Submission) -> JobHandle {
         let (handle, sender) =
-            JobHandle::open(self.orders.clone(), submission.backlog, &submission.record.account);
+            JobHandle::open(self.orders.clone(), submission.max_unread, &submission.record.account);
         let (job, request) = TrackedJob::new(submission, sender);
-        self.orders.send(Order::Submit(Box::new(NewJob { job, request, ticket: handle.ticket() }))).ok();
+        let new_job = NewJob { job, request, ticket_cell: handle.ticket_cell() };
+        self.orders.send(Order::Submit(Box::new(new_job))).ok();
         handle
     }
 

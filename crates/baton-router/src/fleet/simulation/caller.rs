@@ -167,7 +167,7 @@ impl Caller {
         let request_id = String::new();
         let metrics = Arc::clone(&model.metrics);
         self.run = Some((
-            fleet.submit(Submission { job, request, deadline, request_id, record, metrics, backlog: 12 }),
+            fleet.submit(Submission { job, request, deadline, request_id, record, metrics, max_unread: 12 }),
             router,
         ));
         self.ended = vec![false; self.expected.len()];

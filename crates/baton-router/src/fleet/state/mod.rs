@@ -101,12 +101,12 @@ impl FleetState {
     }
 
     fn admit(&mut self, now: Instant, new_job: NewJob) {
-        let NewJob { mut job, mut request, ticket: cell } = new_job;
+        let NewJob { mut job, mut request, ticket_cell } = new_job;
         request.deadline = job.deadline.map(|deadline| deadline - self.epoch);
         let can_spill = request.may_spill && self.publisher.has_alternative(&request.revision);
         match self.dispatcher.submit(now - self.epoch, request) {
             Ok(ticket) => {
-                cell.get_or_init(|| ticket);
+                ticket_cell.get_or_init(|| ticket);
                 self.mark_retired(now);
                 job.telemetry.admitted(now);
                 self.deadlines.extend(job.deadline.map(|deadline| (deadline, ticket)));
@@ -126,6 +126,7 @@ impl FleetState {
         let device = &worker.hello.device;
         tracing::info!(%model, %device, "linked to the worker at {}", worker.address);
         self.merge_adapters(id, &mut worker);
+        // The worker must not switch to new weights while this router may still need its old ones.
         worker.hold_switch(true);
         self.admin.holds.set_draining(id, worker.hello.draining);
         self.admin.note_switch(&worker.hello);
@@ -171,8 +172,9 @@ impl FleetState {
             let Some(ticket) = self.dispatcher.report(clock, id, job_id, &report) else { continue };
             let Some(job) = self.jobs.get_mut(&ticket) else { continue };
             let result = match job.handle_report(now, report, &worker.hello.fingerprint) {
-                Ok(false) => continue,
-                result => result.map(drop),
+                Ok(is_complete) if !is_complete => continue,
+                Ok(_) => Ok(()),
+                Err(error) => Err(error),
             };
             if result.is_err() {
                 worker.send(Command::Cancel(job_id));

@@ -75,7 +75,7 @@ mod tests {
             request_id: String::new(),
             record: RequestRecord::begin(log, account, None, Operation::TextCompletion, None),
             metrics: Arc::clone(&model.metrics),
-            backlog: 1,
+            max_unread: 1,
         }
     }
 
