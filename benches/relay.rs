@@ -274,7 +274,7 @@ async fn first_token_and_idle() -> Result<()> {
         let [routed, direct] = [&routed, &direct].map(|times| times[FIRST_TOKENS * percentile / 100]);
         let added = routed.saturating_sub(direct);
         println!(
-            "first token, p{percentile}: {routed:.0?} through the router, {direct:.0?} without; it adds {added:.0?}"
+            "first token, p{percentile}: {routed:.1?} through the router, {direct:.1?} without; it adds {added:.1?}"
         );
     }
 
