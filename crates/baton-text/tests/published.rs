@@ -27,6 +27,8 @@ fn compare(template: &Value) -> (Vec<String>, usize) {
                 differences.push(format!("{name}: {:?}, not {:?}", around(&prompt.text), around(text)));
             }
             (Err(error), Some(_)) => differences.push(format!("{name}: {}", error.message)),
+            // For a template that has no place for tools, Baton describes them itself and rewrites their turns.
+            (Ok(prompt), None) if prompt.describes_tools => {}
             (Ok(_), None) => differences.push(format!("{name}: no error, not {}", case["error"])),
             _ => {}
         }
