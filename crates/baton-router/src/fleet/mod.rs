@@ -12,6 +12,8 @@ mod registry;
 mod simulation;
 mod state;
 mod task;
+#[cfg(test)]
+mod testing;
 mod worker;
 mod workers;
 

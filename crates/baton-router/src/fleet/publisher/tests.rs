@@ -1,21 +1,13 @@
-use baton_core::{Capacity, ModelCard, Reason};
-use baton_dispatch::{Config, LinkEnd, WorkerId};
-use baton_proto::link::Hello;
-use baton_text::TextModel;
-use tokio::sync::{mpsc, oneshot};
+use baton_core::{ModelCard, Reason};
+use baton_dispatch::{Config, LinkEnd};
 
 use super::*;
 use crate::fleet::simulation::{address, text_model};
+use crate::fleet::testing::link;
 use crate::fleet::{Fleet, FleetState, LinkEvent};
 
-fn link(state: &mut FleetState, now: Instant, index: usize, name: &str, text: Arc<TextModel>) -> WorkerId {
-    let card = ModelCard { name: name.into(), revision: name.into(), ..ModelCard::default() };
-    let capacity = Capacity { page_tokens: 16, pages: 1, slots: 1, step_tokens: 1 };
-    let hello = Hello { instance: index as u64, card, capacity, ..Hello::default() };
-    let worker = Worker::new(address(index), hello, text, mpsc::unbounded_channel().0);
-    let (reply, mut id) = oneshot::channel();
-    state.handle_link_event(now, LinkEvent::Linked(Box::new(worker), reply));
-    id.try_recv().unwrap()
+fn card(name: &str) -> ModelCard {
+    ModelCard { name: name.into(), revision: name.into(), ..ModelCard::default() }
 }
 
 /// Lets time pass until `end`, waking the state only when it asks.
@@ -35,8 +27,8 @@ fn a_model_with_no_worker_is_unlisted_and_freed_and_then_unknown_unless_an_addre
         let text = text_model();
         let tokenizer = Arc::downgrade(&text);
         state.handle_link_event(start, LinkEvent::Discovered(BTreeSet::new()));
-        link(state, start, 0, "kept", text_model());
-        let gone = link(state, start, 1, "gone", text);
+        link(state, start, 0, card("kept"), text_model());
+        let gone = link(state, start, 1, card("gone"), text);
         state.handle_link_event(start, LinkEvent::Unlinked(gone, LinkEnd::Closed));
         if is_removed {
             state.handle_link_event(start, LinkEvent::Dialling(address(1), None));

@@ -6,15 +6,14 @@ use std::task::{Context, Poll, Waker};
 use baton_core::{
     Error, Generation, Job, JobSpec, PageHash, Priority, Report, Sampling, Stopping, Task, TokenId,
 };
-use baton_dispatch::Request;
 use rand::prelude::*;
 use tokio::time::Instant;
 
 use super::weights::FIRST_REVISION;
 use super::{images, toy};
-use crate::fleet::{Catalog, Fleet, JobHandle, JobOutcome, Progress, ServedModel, Submission};
-use crate::memory::Budget;
-use crate::telemetry::{CallLog, Metrics, Operation, RequestRecord};
+use crate::fleet::testing::submission;
+use crate::fleet::{Catalog, Fleet, JobHandle, JobOutcome, Progress, ServedModel};
+use crate::telemetry::Metrics;
 
 pub(super) struct Asked {
     pub(super) tenant: &'static str,
@@ -155,21 +154,10 @@ impl Caller {
             generation.choices = given.collect();
         }
         let job = Job::new(spec, &model.card).unwrap();
-        let request = Request {
-            tenant: self.tenant.into(),
-            may_spill: self.pinned.is_empty() && !self.has_tokens() && !self.lost_revision,
-            ..Request::new(&job, &model.card.revision, model.page_tokens)
-        };
-        let deadline = self.deadline;
-        let log = Arc::new(CallLog::new(Arc::clone(metrics), now, "", None));
-        let account = Budget::new(1 << 30, Default::default()).open();
-        let record = RequestRecord::begin(log, account, deadline, Operation::TextCompletion, None);
-        let request_id = String::new();
-        let metrics = Arc::clone(&model.metrics);
-        self.run = Some((
-            fleet.submit(Submission { job, request, deadline, request_id, record, metrics, max_unread: 12 }),
-            router,
-        ));
+        let mut submission = submission(job, &model, metrics, now, self.deadline);
+        submission.request.tenant = self.tenant.into();
+        submission.request.may_spill = self.pinned.is_empty() && !self.has_tokens() && !self.lost_revision;
+        self.run = Some((fleet.submit(submission), router));
         self.ended = vec![false; self.expected.len()];
         self.model = Some(model);
         self.lost_revision = false;

@@ -172,8 +172,9 @@ impl FleetState {
             let Some(ticket) = self.dispatcher.report(clock, id, job_id, &report) else { continue };
             let Some(job) = self.jobs.get_mut(&ticket) else { continue };
             let result = match job.handle_report(now, report, &worker.hello.fingerprint) {
-                Ok(is_complete) if !is_complete => continue,
-                Ok(_) => Ok(()),
+                // The job is not complete yet.
+                Ok(false) => continue,
+                Ok(true) => Ok(()),
                 Err(error) => Err(error),
             };
             if result.is_err() {

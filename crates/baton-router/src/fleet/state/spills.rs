@@ -11,7 +11,7 @@ const REVIEW_EVERY: Duration = Duration::from_millis(20);
 
 impl FleetState {
     pub(super) fn review_spills(&mut self, now: Instant) {
-        if now < self.next_spill {
+        if self.publisher.alternatives.is_empty() || now < self.next_spill {
             return;
         }
         self.next_spill = now + REVIEW_EVERY;
@@ -22,7 +22,7 @@ impl FleetState {
                 model.set_full(is_full);
             }
         }
-        // The dispatcher has failed the requests that spill.
+        // A request spills by failing with an error that makes its call try another revision.
         self.carry_out_decisions(now);
     }
 }
@@ -31,32 +31,26 @@ impl FleetState {
 mod tests {
     use std::sync::Arc;
 
-    use baton_core::{Capacity, Job, JobSpec, ModelCard, PageHash, Pooling, Priority, Task, TokenId};
-    use baton_dispatch::{Config, Request};
-    use baton_proto::link::Hello;
-    use tokio::sync::{mpsc, oneshot};
+    use baton_core::{Job, JobSpec, ModelCard, PageHash, Pooling, Priority, Task, TokenId};
+    use baton_dispatch::Config;
 
     use super::*;
-    use crate::fleet::simulation::{address, text_model};
-    use crate::fleet::{Fleet, FleetTask, LinkEvent, ServedModel, Submission, Worker};
-    use crate::memory::Budget;
-    use crate::telemetry::{CallLog, Metrics, Operation, RequestRecord};
+    use crate::fleet::simulation::text_model;
+    use crate::fleet::testing::{link, submission};
+    use crate::fleet::{Fleet, FleetTask};
+    use crate::telemetry::Metrics;
 
-    fn link(task: &mut FleetTask, now: Instant, index: usize) {
-        let card = ModelCard {
+    fn card(revision: usize) -> ModelCard {
+        ModelCard {
             name: "model".into(),
-            revision: index.to_string(),
+            revision: revision.to_string(),
             context_length: 64,
             vocab_size: 8,
             ..ModelCard::default()
-        };
-        let capacity = Capacity { page_tokens: 16, pages: 64, slots: 8, step_tokens: 64 };
-        let hello = Hello { instance: index as u64, card, capacity, ..Hello::default() };
-        let worker = Worker::new(address(index), hello, text_model(), mpsc::unbounded_channel().0);
-        task.state.handle_link_event(now, LinkEvent::Linked(Box::new(worker), oneshot::channel().0));
+        }
     }
 
-    fn submission(model: &ServedModel, metrics: &Arc<Metrics>, now: Instant) -> Submission {
+    fn job(card: &ModelCard) -> Job {
         let spec = JobSpec {
             prompt: vec![TokenId(1)],
             cache_root: PageHash::root("", ""),
@@ -65,18 +59,7 @@ mod tests {
             priority: Priority::Standard,
             task: Task::Embed(Pooling::Last),
         };
-        let job = Job::new(spec, &model.card).unwrap();
-        let log = Arc::new(CallLog::new(Arc::clone(metrics), now, "", None));
-        let account = Budget::new(1 << 20, Default::default()).open();
-        Submission {
-            request: Request::new(&job, &model.card.revision, model.page_tokens),
-            job,
-            deadline: None,
-            request_id: String::new(),
-            record: RequestRecord::begin(log, account, None, Operation::TextCompletion, None),
-            metrics: Arc::clone(&model.metrics),
-            max_unread: 1,
-        }
+        Job::new(spec, card).unwrap()
     }
 
     fn take_order(task: &mut FleetTask, now: Instant) {
@@ -90,13 +73,14 @@ mod tests {
         let mut now = Instant::now();
         let (metrics, _registry) = Metrics::new();
         let (fleet, mut task) = Fleet::new(Config::default(), Arc::clone(&metrics), now).unwrap();
-        link(&mut task, now, 0);
-        link(&mut task, now, 1);
+        for index in 0..2 {
+            link(&mut task.state, now, index, card(index), text_model());
+        }
         let preferred = fleet.catalog().borrow().find("model", "").unwrap();
 
         // Each request ends before the next review is due, so every review sees one arrive.
         for _ in 0..3 {
-            let handle = fleet.submit(submission(&preferred, &metrics, now));
+            let handle = fleet.submit(submission(job(&preferred.card), &preferred, &metrics, now, None));
             take_order(&mut task, now);
             assert!(!preferred.is_full());
             drop(handle);
