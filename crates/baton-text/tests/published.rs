@@ -29,6 +29,9 @@ fn compare(template: &Value) -> (Vec<String>, usize) {
             (Err(error), Some(_)) => differences.push(format!("{name}: {}", error.message)),
             // For a template that has no place for tools, Baton describes them itself and rewrites their turns.
             (Ok(prompt), None) if prompt.describes_tools => {}
+            (Err(error), None) if case["error"] == "the template ignores the tools" => {
+                differences.push(format!("{name}: {}, not described tools", error.message));
+            }
             (Ok(_), None) => differences.push(format!("{name}: no error, not {}", case["error"])),
             _ => {}
         }
